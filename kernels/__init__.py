@@ -1,0 +1,1 @@
+"""The kernel protocol, the built-in kernels and graphs."""

@@ -1,0 +1,1 @@
+"""Pooled OpenCL memory with buffer and texture views that agree."""
