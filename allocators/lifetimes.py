@@ -44,3 +44,16 @@ class Lifetimes:
 
     def height(self, offsets: Ints) -> int:
         return int((offsets + self.size).max(initial=0))
+
+    def stretch_numbers(self) -> Ints:
+        """Number the blocks by stretch of time. No block meets one of another stretch."""
+        reach = np.zeros(len(self.load), np.int64)
+        np.maximum.at(reach, self.first, self.end)
+        is_last = np.maximum.accumulate(reach) == np.arange(1, len(reach) + 1)
+        numbers: Ints = (np.cumsum(is_last) - is_last)[self.first]
+        return numbers
+
+    def subset(self, members: Ints) -> Lifetimes:
+        return self.from_times(
+            self.first[members], self.end[members], self.size[members], self.alignment[members]
+        )

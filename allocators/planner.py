@@ -1,20 +1,40 @@
-"""The static planner: offsets in one arena for blocks whose lifetimes are known."""
+"""The static planner: offsets in one arena for blocks whose lifetimes are known.
+
+Skyline placement in a few orders gives a first plan. Given time, the tallest independent stretch
+of the trace is then improved by turns: more orders, a search at the lower bound, and a search a
+little below the best height so far.
+"""
 
 from __future__ import annotations
 
+import itertools
+import math
+import time
 from bisect import bisect_left
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from memruntime.allocators.lifetimes import Ints, Lifetimes
-from memruntime.allocators.skyline import place_on_skyline
-from memruntime.errors import CorruptionError
+from memruntime.allocators.plan_search import MAX_BLOCKS, search_plans
+from memruntime.allocators.skyline import skyline_plans
+from memruntime.errors import ArgumentError, ArgumentTypeError, CorruptionError
+
+MAX_TOTAL_BYTES = 1 << 60
+
+# The quick setting counts work, not time, so that it is deterministic.
+_QUICK_PLACEMENTS = 1500
+_QUICK_MIN_ORDERS, _QUICK_MAX_ORDERS = 3, 24
+# For more orders, the search at the bound, and the search below the best height.
+_TIME_SHARES = (1, 6, 3)
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
+    """Each block's offset, the arena's size, and the most bytes live at once."""
+
     offsets: Ints
     height: int
     lower_bound: int
@@ -27,16 +47,25 @@ def plan(
     *,
     alignment: ArrayLike = 1,
     seconds: float | None = None,
+    progress: Callable[[int, int], object] | None = None,
 ) -> Plan:
-    """Place blocks, each live over `[lower, upper)`, so that none overlap."""
-    lower, upper, size = (np.asarray(column, np.int64) for column in (lower, upper, size))
-    alignment = np.broadcast_to(np.asarray(alignment, np.int64), size.shape)
+    """Place blocks, each live over `[lower, upper)`, in as low an arena as can be found.
+
+    `alignment` is one number, or one for each block. The height and the bound count sizes rounded
+    up to the alignment that all blocks share. `seconds=None` is quick and deterministic. Otherwise
+    the plan is improved until it meets the bound or the time is up, with calls to
+    `progress(height, lower_bound)` on the way. The first placement is always completed.
+    """
+    if seconds is not None and not seconds >= 0:
+        raise ArgumentError(f"seconds must be 0 or more, not {seconds}")
+    deadline = time.monotonic() + (math.inf if seconds is None else seconds)
+    lower, upper, size, alignment = _checked_columns(lower, upper, size, alignment)
     size = size + -size % np.gcd.reduce(alignment)
     used = size > 0
     blocks = Lifetimes.from_times(lower[used], upper[used], size[used], alignment[used])
-    width, weight = (blocks.end - blocks.first).astype(float), blocks.size.astype(float)
-    tries = (place_on_skyline(blocks, priority) for priority in (width, weight, width * weight))
-    best = min(tries, key=blocks.height)
+    best = _first_plan(blocks, deadline)
+    if seconds is not None:
+        _improve(blocks, best, deadline, progress or (lambda height, bound: None))
     offsets = np.zeros(len(size), np.int64)
     offsets[used] = best
     check_no_overlap(lower, upper, size, offsets)
@@ -64,3 +93,96 @@ def check_no_overlap(lower: Ints, upper: Ints, size: Ints, offsets: Ints) -> Non
                 raise CorruptionError(f"blocks {other} and {index} overlap at time {lower[index]}")
         live_starts.insert(at, starts[index])
         live.insert(at, index)
+
+
+def _checked_columns(
+    lower: ArrayLike, upper: ArrayLike, size: ArrayLike, alignment: ArrayLike
+) -> tuple[Ints, Ints, Ints, Ints]:
+    size = _integers("size", size)
+    if np.ndim(alignment) == 0:
+        alignment = np.full(size.shape, alignment)
+    lower, upper = _integers("lower", lower), _integers("upper", upper)
+    alignment = _integers("alignment", alignment)
+    if not len(lower) == len(upper) == len(size) == len(alignment):
+        raise ArgumentError(
+            f"lengths differ: {len(lower)} lower, {len(upper)} upper, {len(size)} size, "
+            f"{len(alignment)} alignment"
+        )
+    for wrong, cause in (
+        (size < 0, "size is negative"),
+        (upper <= lower, "upper must be greater than lower"),
+        (alignment < 1, "alignment must be at least 1"),
+    ):
+        if wrong.any():
+            raise ArgumentError(f"block {wrong.argmax()}: {cause}")
+    if size.sum(dtype=float) + alignment.sum(dtype=float) > MAX_TOTAL_BYTES:
+        raise ArgumentError(f"the sizes add up to more than the limit of {MAX_TOTAL_BYTES:,} bytes")
+    return lower, upper, size, alignment
+
+
+def _integers(name: str, values: ArrayLike) -> Ints:
+    column = np.asarray(values)
+    if column.ndim != 1:
+        raise ArgumentError(f"{name} must have one dimension, not the shape {column.shape}")
+    if column.size and (column.dtype.kind not in "iu" or column.max() > np.iinfo(np.int64).max):
+        raise ArgumentTypeError(f"{name} must hold integers that fit int64, not {column.dtype}")
+    return column.astype(np.int64)
+
+
+def _first_plan(blocks: Lifetimes, deadline: float) -> Ints:
+    if not len(blocks):
+        return np.zeros(0, np.int64)
+    orders = min(max(_QUICK_PLACEMENTS // len(blocks), _QUICK_MIN_ORDERS), _QUICK_MAX_ORDERS)
+    plans = []
+    for offsets in itertools.islice(skyline_plans(blocks, blocks.lower_bound, deadline), orders):
+        plans.append(offsets)
+        if blocks.height(offsets) == blocks.lower_bound:
+            break
+    return min(plans, key=blocks.height)
+
+
+def _improve(
+    blocks: Lifetimes, offsets: Ints, deadline: float, progress: Callable[[int, int], object]
+) -> None:
+    """Lower `offsets` in place, always working on the stretch that sets the height."""
+    bound = blocks.lower_bound
+    stretch_of = blocks.stretch_numbers()
+    improvers: dict[int, Iterator[Ints]] = {}
+    while time.monotonic() < deadline and (height := blocks.height(offsets)) > bound:
+        progress(height, bound)
+        tallest = int(stretch_of[(offsets + blocks.size).argmax()])
+        members = np.flatnonzero(stretch_of == tallest)
+        if tallest not in improvers:
+            improvers[tallest] = _best_plans(
+                blocks.subset(members), offsets[members], bound, deadline
+            )
+        if (better := next(improvers[tallest], None)) is None:
+            return
+        offsets[members] = better
+        if (better + blocks.size[members]).max() <= bound:
+            del improvers[tallest]
+
+
+def _best_plans(blocks: Lifetimes, best: Ints, bound: int, deadline: float) -> Iterator[Ints]:
+    """Yield the best plan so far after each attempt, giving each method its share of time."""
+    rng = np.random.default_rng(0)
+
+    def below_best() -> int:
+        height = blocks.height(best)
+        return height - 1 - int((height - 1 - bound) * rng.random() ** 2 / 2)
+
+    methods: list[Iterator[Ints | None]] = [skyline_plans(blocks, bound, deadline)]
+    if len(blocks) <= MAX_BLOCKS:
+        methods.append(search_plans(blocks, lambda: bound, rng, deadline))
+        methods.append(search_plans(blocks, below_best, rng, deadline))
+    spent = [0.0] * len(methods)
+    while True:
+        turn, started = spent.index(min(spent)), time.monotonic()
+        try:
+            offsets = next(methods[turn])
+        except StopIteration:
+            return
+        spent[turn] += (time.monotonic() - started) / _TIME_SHARES[turn]
+        if offsets is not None and blocks.height(offsets) < blocks.height(best):
+            best = offsets
+        yield best

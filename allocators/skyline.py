@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import heapq
+import math
+import time
 from bisect import bisect_left
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +18,33 @@ _WINDOW = 2048
 _WALL = 1 << 63
 
 
-def place_on_skyline(blocks: Lifetimes, priority: NDArray[np.float64]) -> Ints:
+def skyline_plans(blocks: Lifetimes, goal: int, deadline: float) -> Iterator[Ints]:
+    """Yield a plan for each of three plain orders, then for variations on the best order so far.
+
+    After the first, a plan is begun only if it should be ready by the deadline.
+    """
+    rng = np.random.default_rng(0)
+    width, size = (blocks.end - blocks.first).astype(float), blocks.size.astype(float)
+    plain = iter((width * size, size, width + size / (2 * size.max())))
+    priority = best_priority = next(plain)
+    best_excess, too_high = math.inf, np.zeros(len(blocks), np.bool_)
+    while True:
+        started = time.monotonic()
+        offsets = _place(blocks, priority)
+        duration = time.monotonic() - started
+        yield offsets
+        # Twice, to leave time for checking the plan.
+        if time.monotonic() + 2 * duration > deadline:
+            return
+        excess = offsets + blocks.size - goal
+        if excess.max() <= best_excess:
+            best_priority, best_excess, too_high = priority, excess.max(), excess > 0
+        promoted = too_high & (rng.random(len(blocks)) < rng.random())
+        change = rng.normal(0, rng.uniform(0, 0.3), len(blocks)) + promoted * rng.exponential(2)
+        priority = next(plain, np.clip(best_priority * np.exp(change), 1e-100, 1e100))
+
+
+def _place(blocks: Lifetimes, priority: NDArray[np.float64]) -> Ints:
     """Return offsets, preferring blocks of high `priority`, which must be positive."""
     waiting = _WaitingBlocks(blocks, priority)
     skyline = _Skyline(len(blocks.load))
