@@ -26,7 +26,7 @@ MAX_TOTAL_BYTES = 1 << 60
 
 # The quick setting counts work, not time, so that it is deterministic.
 _QUICK_PLACEMENTS = 1500
-_QUICK_MIN_ORDERS, _QUICK_MAX_ORDERS = 3, 24
+_QUICK_MIN_ORDERS, _QUICK_MAX_ORDERS = 4, 24
 # For more orders, the search at the bound, and the search below the best height.
 _TIME_SHARES = (1, 6, 3)
 
@@ -165,7 +165,8 @@ def _improve(
 
 def _best_plans(blocks: Lifetimes, best: Ints, bound: int, deadline: float) -> Iterator[Ints]:
     """Yield the best plan so far after each attempt, giving each method its share of time."""
-    rng = np.random.default_rng(0)
+    # Separate streams, so that the search at the bound does not depend on the clock's turns.
+    bound_rng, rng = np.random.default_rng(0).spawn(2)
 
     def below_best() -> int:
         height = blocks.height(best)
@@ -173,7 +174,7 @@ def _best_plans(blocks: Lifetimes, best: Ints, bound: int, deadline: float) -> I
 
     methods: list[Iterator[Ints | None]] = [skyline_plans(blocks, bound, deadline)]
     if len(blocks) <= MAX_BLOCKS:
-        methods.append(search_plans(blocks, lambda: bound, rng, deadline))
+        methods.append(search_plans(blocks, lambda: bound, bound_rng, deadline))
         methods.append(search_plans(blocks, below_best, rng, deadline))
     spent = [0.0] * len(methods)
     while True:

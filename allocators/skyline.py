@@ -19,13 +19,16 @@ _WALL = 1 << 63
 
 
 def skyline_plans(blocks: Lifetimes, goal: int, deadline: float) -> Iterator[Ints]:
-    """Yield a plan for each of three plain orders, then for variations on the best order so far.
+    """Yield a plan for each of four plain orders, then for variations on the best order so far.
 
     After the first, a plan is begun only if it should be ready by the deadline.
     """
     rng = np.random.default_rng(0)
     width, size = (blocks.end - blocks.first).astype(float), blocks.size.astype(float)
-    plain = iter((width * size, size, width + size / (2 * size.max())))
+    longest = width + size / (2 * size.max())
+    # Earliest first alternates a chain of layers between two levels, which is optimal.
+    earliest = len(blocks.load) - blocks.first + longest / (2 * longest.max())
+    plain = iter((width * size, earliest, size, longest))
     priority = best_priority = next(plain)
     best_excess, too_high = math.inf, np.zeros(len(blocks), np.bool_)
     while True:

@@ -10,6 +10,7 @@ import re
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Final
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -28,10 +29,11 @@ _SEPARATORS = ",;\t| "
 _HEADER_SEARCH_ROWS = 100
 _PROGRESS_ROWS = 1 << 14
 
-# Three zeros are left out: 1.000 is a thousand in much of the world.
+# Not 1.000, which is a thousand in much of the world, nor 1.05E+06, which has lost digits.
 _ZERO_DECIMALS = re.compile(r"([+-]?\d{1,19})[.,]00?")
 # A leading apostrophe keeps a spreadsheet from running a cell. Reading takes it off again.
 _FORMULA = re.compile(r"['\s]*[=+\-@]")
+_TOTAL = re.compile(r"(grand )?totals?:?$", re.IGNORECASE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,9 +79,11 @@ def write_trace(
         if values.shape != (len(trace),):
             raise ArgumentError(f"{name} has shape {values.shape}, for {len(trace)} blocks")
     ids = (f"'{text}" if _FORMULA.match(text) else text for text in trace.ids)
+    # csv may leave a carriage return unquoted when lines end in a line feed.
+    quoting: Final = csv.QUOTE_ALL if "\r" in "".join(trace.ids) else csv.QUOTE_MINIMAL
     try:
         with open(path, "w", encoding="utf-8", newline="") as file:
-            writer = csv.writer(file, lineterminator="\n")
+            writer = csv.writer(file, lineterminator="\n", quoting=quoting)
             writer.writerow(["id", *columns])
             writer.writerows(zip(ids, *(v.tolist() for v in columns.values()), strict=True))
     except OSError as error:
@@ -204,6 +208,8 @@ def _read_blocks(
         ids.append(text[1:] if text[:1] == "'" and _FORMULA.match(text) else text)
         if not len(ids) % _PROGRESS_ROWS:
             report()
+    if len(ids) > 1 and _TOTAL.match(ids[-1]) and 2 * columns["size"][-1] == sum(columns["size"]):
+        raise _Fault("the row is a total of the others, not a block; remove it", row)
     return Trace(ids, **{name: np.array(values, np.int64) for name, values in columns.items()})
 
 

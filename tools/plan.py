@@ -1,0 +1,122 @@
+"""`memruntime plan`: offsets in one arena for the blocks of a trace."""
+
+from __future__ import annotations
+
+import json
+import math
+import time
+from pathlib import Path
+
+import click
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+
+from memruntime.allocators.planner import Plan, plan
+from memruntime.allocators.stats import format_bytes
+from memruntime.allocators.traces import Trace, read_trace, write_trace
+from memruntime.errors import ArgumentError, FileError
+from memruntime.tools.plots import check_plot_path, draw_blocks, saved_figure
+
+_PATH = click.Path(path_type=Path, readable=False)
+
+
+@click.command("plan")
+@click.argument("file", type=_PATH, metavar="FILE.csv")
+@click.option("-o", "--output", type=_PATH, metavar="OUT.csv", help="Write the blocks and offsets.")
+@click.option(
+    "--seconds",
+    type=float,
+    default=2.0,
+    show_default=True,
+    metavar="S",
+    help="Search for at most this long. 0 gives the quick plan, the same at every run.",
+)
+@click.option("--plot", type=_PATH, metavar="FILE", help="Draw the plan as .png or .svg.")
+@click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON.")
+def command(
+    file: Path, output: Path | None, seconds: float, plot: Path | None, as_json: bool
+) -> None:
+    """Place blocks of known lifetimes in one small arena.
+
+    FILE.csv has the columns id,lower,upper,size and optionally alignment. A block is live from
+    lower up to, but not at, upper. Offsets already in the file are replaced.
+    """
+    if not 0 <= seconds < math.inf:
+        raise click.BadParameter("must be a finite number, 0 or more", param_hint="--seconds")
+    if plot:
+        check_plot_path(plot)
+    for path in (output, plot):
+        if path and not path.parent.is_dir():
+            raise FileError(f"{path}: cannot write: there is no folder {path.parent}")
+    trace, result, elapsed = _read_and_plan(file, seconds)
+    if output:
+        write_trace(output, trace, result.offsets)
+    if plot:
+        _draw(plot, file.name, trace, result)
+    if as_json:
+        summary = {
+            "blocks": len(trace),
+            "height": result.height,
+            "lower_bound": result.lower_bound,
+            "seconds": round(elapsed, 3),
+        }
+        click.echo(json.dumps(summary, indent=2))
+    else:
+        Console().print(_table(result, elapsed))
+
+
+def _read_and_plan(file: Path, seconds: float) -> tuple[Trace, Plan, float]:
+    console = Console(stderr=True)
+    columns = TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("reading", total=None)
+        trace = read_trace(file, lambda done, total: bar.update(task, completed=done, total=total))
+        bar.reset(task, total=seconds, description="planning")
+        started = time.monotonic()
+
+        def show(height: int, bound: int) -> None:
+            description = f"planning: {height / bound - 1:.2%} over the bound"
+            bar.update(task, completed=time.monotonic() - started, description=description)
+
+        try:
+            result = plan(
+                trace.lower,
+                trace.upper,
+                trace.size,
+                alignment=1 if trace.alignment is None else trace.alignment,
+                seconds=seconds or None,
+                progress=show,
+            )
+        except ArgumentError as error:
+            raise FileError(f"{file}: {error}") from error
+    return trace, result, time.monotonic() - started
+
+
+def _verdict(result: Plan) -> str:
+    excess = result.height - result.lower_bound
+    if not excess:
+        return "optimal"
+    return f"{format_bytes(excess)} ({excess / result.lower_bound:.2%}) over the lower bound"
+
+
+def _table(result: Plan, elapsed: float) -> Table:
+    table = Table(box=None, show_header=False, pad_edge=False)
+    table.add_row("blocks", f"{len(result.offsets):,}")
+    for name, count in (("height", result.height), ("lower bound", result.lower_bound)):
+        table.add_row(name, f"{count:,} bytes ({format_bytes(count)})")
+    table.add_row("result", _verdict(result))
+    table.add_row("time", f"{elapsed:.2f} s")
+    return table
+
+
+def _draw(path: Path, name: str, trace: Trace, result: Plan) -> None:
+    with saved_figure(path) as figure:
+        axes = figure.subplots()
+        draw_blocks(axes, trace.lower, trace.upper, result.offsets, trace.size)
+        axes.axhline(result.lower_bound, color="black", linestyle="--", label="lower bound")
+        title = f"{name}: {len(trace):,} blocks in {format_bytes(result.height)}"
+        axes.set_title(f"{title}, {_verdict(result)}", loc="left", parse_math=False)
+        axes.legend(loc="lower right", bbox_to_anchor=(1, 1), borderaxespad=0, frameon=False)

@@ -1,0 +1,79 @@
+"""Pictures of memory. matplotlib is slow to import, so it is loaded only to draw one."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from memruntime.allocators.stats import format_bytes
+from memruntime.errors import FileError
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_SUFFIXES = (".png", ".svg")
+# Past this, outlines hide the blocks, and an SVG of shapes is too heavy to open.
+_MAX_OUTLINED_BLOCKS = 3000
+
+
+def check_plot_path(path: str | os.PathLike[str]) -> None:
+    """Refuse an unknown format. Commands call this before their long work."""
+    if Path(path).suffix.lower() not in _SUFFIXES:
+        raise FileError(f"{os.fspath(path)}: a plot's name must end in {' or '.join(_SUFFIXES)}")
+
+
+@contextlib.contextmanager
+def saved_figure(path: str | os.PathLike[str], height_inches: float = 5.5) -> Iterator[Figure]:
+    """Give a figure to draw on, and save it afterwards. No display is needed."""
+    from matplotlib.figure import Figure
+
+    check_plot_path(path)
+    figure = Figure(figsize=(11, height_inches), dpi=120, layout="constrained")
+    yield figure
+    try:
+        figure.savefig(path)
+    except OSError as error:
+        raise FileError(f"{os.fspath(path)}: cannot write: {error.strerror}") from error
+
+
+def draw_blocks(
+    axes: Axes, lower: ArrayLike, upper: ArrayLike, address: ArrayLike, size: ArrayLike
+) -> None:
+    """Draw each block as a rectangle, with time across and address up."""
+    from matplotlib import colormaps
+    from matplotlib.collections import PolyCollection
+
+    left, right, bottom = (np.asarray(column, float) for column in (lower, upper, address))
+    top = bottom + np.asarray(size, float)
+    corners = np.stack([left, bottom, right, bottom, right, top, left, top], axis=1)
+    outlined = len(corners) <= _MAX_OUTLINED_BLOCKS
+    palette = colormaps["tab20"]
+    rectangles = PolyCollection(
+        list(corners.reshape(-1, 4, 2)),
+        facecolors=palette(np.arange(len(corners)) % palette.N),
+        edgecolors="0.2",
+        linewidths=0.3 if outlined else 0,
+        rasterized=not outlined,
+    )
+    axes.add_collection(rectangles)
+    axes.margins(x=0)
+    axes.set(xlabel="time", ylabel="address")
+    scale_to_bytes(axes, top.max(initial=0))
+
+
+def scale_to_bytes(axes: Axes, peak: float) -> None:
+    """Run the vertical axis from 0 to a little over `peak`, in round binary units."""
+    from matplotlib.ticker import FuncFormatter, MultipleLocator
+
+    peak = max(peak, 1)
+    axes.set_ylim(0, 1.05 * peak)
+    axes.yaxis.set_major_locator(MultipleLocator(2 ** max(0, int(math.log2(peak)) - 2)))
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda count, _: format_bytes(count)))
