@@ -1,0 +1,161 @@
+"""`copy`: the rules on what may be copied to what, and the choice of a transfer."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from memruntime import driver, transfer
+from memruntime.dtypes import Array, DType
+from memruntime.errors import ArgumentError, DTypeError
+from memruntime.hostdata import as_raw, as_source, as_target, assign_swapped
+from memruntime.layout import Layout
+from memruntime.storage import Storage, View
+from memruntime.strides import Shape, broadcast_strides
+
+
+def copy(dst: Any, src: Any, *, flat: bool = False) -> None:
+    """Copy between any two of host array, buffer view and texture view, bit for bit.
+
+    The dtypes and shapes must be equal; with `flat=True`, only the dtypes and counts.
+    """
+    try:
+        if not isinstance(dst, View):
+            _into_host(as_target(dst), src, flat)
+        elif isinstance(src, View):
+            _check(dst.layout, src.layout, flat)
+            _between_views(dst, src)
+        else:
+            array = as_source(src, dst.layout.dtype)
+            _check(dst.layout, array, flat)
+            _upload(dst, array)
+    except cl.Error as error:
+        raise driver.translate(error) from error
+
+
+def assign(target: View, value: Any) -> None:
+    """`target[...] = value`: as `copy`, but broadcasting as NumPy does."""
+    layout = target.layout
+    if isinstance(value, View):
+        copy(target, _relaid(value, value.layout.broadcast_to(layout.shape)))
+        return
+    array = as_source(value, layout.dtype)
+    strides = broadcast_strides(array.shape, array.strides, layout.shape)
+    if array.size != 1:
+        if array.shape != layout.shape:
+            repeated = np.lib.stride_tricks.as_strided(as_raw(array), layout.shape, strides)
+            array = repeated.view(array.dtype)
+        copy(target, array)
+        return
+    _check_dtype(layout.dtype, array.dtype)
+    target.storage._check_usable()
+    if layout.size:
+        try:
+            transfer.fill(target, _native(array.reshape(()), layout.dtype))
+        except cl.Error as error:
+            raise driver.translate(error) from error
+
+
+def to_numpy(source: View) -> Array:
+    layout, storage = source.layout, source.storage
+    storage._check_usable()
+    array = storage.allocator.runtime.link.result(layout.shape, layout.dtype, layout.nbytes)
+    if layout.size:
+        try:
+            transfer.download(array, source)
+        except cl.Error as error:
+            raise driver.translate(error) from error
+    return array
+
+
+def _check(target: Layout | Array, source: Layout | Array, flat: bool) -> None:
+    if target.dtype != source.dtype:
+        _check_dtype(target.dtype, source.dtype)
+    if target.shape != source.shape and not (flat and target.size == source.size):
+        remedy = (
+            "pass flat=True to copy in flat order"
+            if target.size == source.size
+            else f"they have {source.size} and {target.size} elements, so slice one of them"
+        )
+        raise ArgumentError(f"cannot copy shape {source.shape} into shape {target.shape}; {remedy}")
+
+
+def _check_dtype(target: DType, source: DType) -> None:
+    if target != source and target.newbyteorder("=") != source.newbyteorder("="):
+        raise DTypeError(
+            f"cannot copy dtype {source} into dtype {target}: copies never cast; "
+            "convert the data first, or reinterpret it with .view(dtype)"
+        )
+
+
+def _relaid(view: View, layout: Layout) -> View:
+    return View(view.storage, layout, view._claim)
+
+
+def _native(array: Array, dtype: DType) -> Array:
+    if array.dtype == dtype:
+        return array
+    swapped = np.empty_like(array, dtype)
+    assign_swapped(swapped, array)
+    return swapped
+
+
+def _reshaped(array: Array, shape: Shape) -> Array:
+    return array if array.shape == shape else as_raw(array).reshape(shape).view(array.dtype)
+
+
+def _upload(target: View, array: Array) -> None:
+    layout = target.layout
+    target.storage._check_usable()
+    if not layout.size:
+        return
+    if array.shape != layout.shape and (matching := layout.try_reshape(array.shape)):
+        target, layout = _relaid(target, matching), matching
+    transfer.upload(target, _reshaped(_native(array, layout.dtype), layout.shape))
+
+
+def _into_host(array: Array, source: Any, flat: bool) -> None:
+    if isinstance(source, View):
+        _check(array, source.layout, flat)
+        layout = source.layout
+        matching = layout if layout.shape == array.shape else layout.try_reshape(array.shape)
+        if matching is not None and array.dtype == layout.dtype and layout.size:
+            transfer.download(array, _relaid(source, matching))
+            return
+        data = to_numpy(source)
+    else:
+        data = as_source(source, array.dtype)
+        _check(array, data, flat)
+    data = _reshaped(data, array.shape)
+    if np.may_share_memory(array, data):
+        data = as_raw(data).copy().view(data.dtype)
+    if data.dtype == array.dtype:
+        as_raw(array)[...] = as_raw(data)
+    else:
+        assign_swapped(array, data)
+
+
+def _between_views(target: View, source: View) -> None:
+    to, of, allocator = target.layout, source.layout, target.storage.allocator
+    target.storage._check_usable()
+    source.storage._check_usable()
+    if not to.size:
+        return
+    if allocator.runtime is not source.storage.allocator.runtime:
+        _upload(target, to_numpy(source))
+    elif to.shape == of.shape:
+        transfer.copy_on_device(target, source)
+    elif matching := of.try_reshape(to.shape):
+        transfer.copy_on_device(target, _relaid(source, matching))
+    elif matching := to.try_reshape(of.shape):
+        transfer.copy_on_device(_relaid(target, matching), source)
+    else:
+        with allocator.scratch(to.nbytes) as block:
+            between = Storage(allocator, to.nbytes, block)
+            try:
+                transfer.copy_on_device(View(between, of.dense()), source)
+                transfer.copy_on_device(target, View(between, to.dense()))
+            finally:
+                between._block = None  # the `with` gives it back

@@ -1,0 +1,80 @@
+"""The only place that names pyopencl's private entry points, and where its errors become ours.
+
+`cl.enqueue_copy` spends microseconds choosing among these, which is most of a small transfer. Call
+them as `driver.name(...)`, so that a test can make any of them fail.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from typing import Any
+
+import pyopencl as cl
+
+from memruntime.errors import DeviceError, Error, OutOfMemoryError
+
+_cl: Any = cl._cl
+
+create_buffer: Any = cl.Buffer
+create_image: Any = cl.Image
+create_svm: Any = getattr(cl, "SVMAllocation", None)
+create_program = _cl._Program
+create_sub_buffer: Any = cl.Buffer.get_sub_region
+
+read_buffer = _cl._enqueue_read_buffer
+write_buffer = _cl._enqueue_write_buffer
+copy_buffer = _cl._enqueue_copy_buffer
+fill_buffer = _cl._enqueue_fill_buffer
+map_buffer = _cl.enqueue_map_buffer
+read_image = _cl._enqueue_read_image
+write_image = _cl._enqueue_write_image
+copy_image = _cl._enqueue_copy_image
+fill_image = _cl.enqueue_fill_image
+map_image = _cl.enqueue_map_image
+image_to_buffer = _cl._enqueue_copy_image_to_buffer
+buffer_to_image = _cl._enqueue_copy_buffer_to_image
+migrate = _cl.enqueue_migrate_mem_objects
+launch = _cl.enqueue_nd_range_kernel
+
+# `Kernel.set_arg` finds out that it holds bytes by catching four C++ exceptions, which takes 10 µs.
+set_bytes = _cl.Kernel._set_arg_buf
+
+_MEMORY_CODES = (
+    cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
+    cl.status_code.OUT_OF_HOST_MEMORY,
+)
+
+
+def translate(error: cl.Error, allocating: bool = False) -> Error:
+    """OUT_OF_RESOURCES means no memory from an allocation, and usually a kernel's fault elsewhere."""
+    try:
+        code = error.code
+    except AttributeError:  # made from a plain message
+        code = None
+    refusals = (cl.status_code.OUT_OF_RESOURCES, cl.status_code.INVALID_BUFFER_SIZE)
+    if (
+        isinstance(error, cl.MemoryError)
+        or code in _MEMORY_CODES
+        or (allocating and code in refusals)
+    ):
+        return OutOfMemoryError(f"the driver refused ({error})")
+    return DeviceError(f"the OpenCL driver failed: {error}")
+
+
+def build(program: Any, options: str, device: cl.Device) -> None:
+    """Skips pyopencl's cache of binaries, from which kernels come without their signatures."""
+    program._build(options.encode(), [device])
+
+
+def device_uint(device: cl.Device, query: int) -> int:
+    """An integer property that pyopencl's `get_info` does not know; 0 if it cannot be had."""
+    value = ctypes.c_uint(0)
+    try:
+        library = ctypes.CDLL("OpenCL.dll" if sys.platform == "win32" else _cl.__file__)
+        status = library.clGetDeviceInfo(
+            ctypes.c_void_p(device.int_ptr), query, ctypes.c_size_t(4), ctypes.byref(value), None
+        )
+    except (OSError, AttributeError):
+        return 0
+    return value.value if status == 0 else 0

@@ -1,0 +1,211 @@
+"""Ways out to raw memory. Each handle keeps its memory alive, and its Storage in step with it."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyopencl as cl
+
+from memruntime import copying, driver
+from memruntime.binding import dense_stand_in, handle_for, lies_in_place
+from memruntime.coherence import Exposure, Tracker
+from memruntime.dtypes import BYTE, Array
+from memruntime.errors import ArgumentError, ExportError
+from memruntime.memory import handle_of
+from memruntime.scopes import GLOBAL
+from memruntime.storage import BUFFER, IMAGE, READ, UPDATE, Access, View
+
+if TYPE_CHECKING:
+    import pyopencl.array
+
+_DLPACK_CPU, _DLPACK_OPENCL = (1, 0), (4, 0)
+
+
+class Lease:
+    """Hung on an exported object. The export lasts as long as this does."""
+
+    def __init__(self, tracker: Tracker | None, *held: object) -> None:
+        self._held = tracker, held
+
+
+class _HostLease(Lease):
+    """The base of arrays over shared memory."""
+
+    __array_interface__: dict[str, Any]
+
+
+@contextlib.contextmanager
+def exclusive(view: View) -> Iterator[Tracker]:
+    """Brackets a change to what is exported from the view's Storage."""
+    storage = view.storage
+    storage._check_usable()
+    try:
+        with storage.allocator.device.lock:
+            tracker = storage._tracked()
+            tracker.begin()
+            try:
+                yield tracker
+            finally:
+                tracker.end()
+    except cl.Error as error:
+        raise driver.translate(error) from error
+
+
+def check_queue(context: cl.Context, own: cl.CommandQueue, queue: Any) -> cl.CommandQueue | None:
+    """`queue` if it is another queue of the context, and None if it is the manager's."""
+    if queue is None or queue == own:
+        return None
+    if not isinstance(queue, cl.CommandQueue) or queue.context != context:
+        raise ArgumentError("the queue must be a cl.CommandQueue on manager.context")
+    return queue
+
+
+@contextlib.contextmanager
+def raw_handle(view: View, queue: cl.CommandQueue | None) -> Iterator[Any]:
+    device = view.storage.allocator.device
+    other = check_queue(device.context, device.queue, queue)
+    view.storage._check_usable()
+    if not view.layout.size:
+        raise ExportError("an empty tensor has no buffer or image; check .size first")
+    shown = view if lies_in_place(view) else dense_stand_in(view)
+    layout = shown.layout
+    with exclusive(shown) as tracker, Access(shown, READ, _side(shown)) as access:
+        inner = handle_for(access, shown)
+        lease = Lease(tracker, inner, shown._claim)
+        exposure = Exposure(lambda: lease, layout.start, layout.stop, access.mirror, other)
+        handle = _leased(inner, lease)
+        tracker.expose(exposure)
+    try:
+        yield handle
+    finally:
+        exposure.alive = lambda: None
+        if not device.refusal:
+            with device.lock:
+                tracker.begin()  # takes note of what was written, and forgets the exposure
+                tracker.end()
+            if shown is not view and not view.storage.released and not _is_read_only(view):
+                copying.copy(view, shown)
+
+
+def to_pyopencl(view: View) -> pyopencl.array.Array:
+    import pyopencl.array
+
+    layout, allocator = view.layout, view.storage.allocator
+    handle = None
+    with exclusive(view) as tracker:
+        if layout.size:
+            inner = handle_of(tracker.need_block())
+            lease = Lease(tracker, inner)
+            handle = _leased(inner, lease)
+            handle.memruntime_tracker = tracker
+            tracker.expose(Exposure(weakref.ref(lease), 0, tracker.nbytes))
+    return pyopencl.array.Array(
+        allocator.device.queue,
+        layout.shape,
+        layout.dtype,
+        allocator=allocator,
+        data=handle,
+        offset=layout.offset if layout.size else 0,
+        strides=layout.dense().strides if layout.contiguous else layout.strides,
+    )
+
+
+@contextlib.contextmanager
+def mapping(view: View, mode: str) -> Iterator[Array]:
+    if mode not in ("r", "w", "rw"):
+        raise ArgumentError(f"unknown mode {mode!r}; use 'r', 'w' or 'rw'")
+    layout, device = view.layout, view.storage.allocator.device
+    writes, direct = mode != "r", _is_addressable(view) and layout.scope == GLOBAL
+    if writes and _is_read_only(view):
+        raise ExportError("this adopted memory is READ_ONLY; map it with mode 'r'")
+    # "w" downloads too, since the caller may write only a part.
+    array = _shared_array(view)[0] if direct else copying.to_numpy(view)
+    with exclusive(view) as tracker:
+        if direct:
+            tracker.prepare(layout.start, layout.stop, None, writes)
+            device.queue.finish()
+        tracker.mapped = True
+    array.flags.writeable = writes
+    try:
+        yield array
+    finally:
+        array.flags.writeable = False
+        tracker.mapped = False
+        if writes and not device.refusal and not view.storage.released:
+            if direct:
+                with Access(view, UPDATE, BUFFER):
+                    pass
+            else:
+                copying.copy(view, array)
+
+
+def dlpack_device(view: View) -> tuple[int, int]:
+    return _DLPACK_CPU if _is_addressable(view) else _DLPACK_OPENCL
+
+
+def to_dlpack(
+    view: View,
+    *,
+    stream: Any = None,
+    max_version: tuple[int, int] | None = None,
+    dl_device: tuple[int, int] | None = None,
+    copy: bool | None = None,
+) -> Any:
+    addressable = _is_addressable(view)
+    if stream is not None or tuple(dl_device or dlpack_device(view)) != _DLPACK_CPU:
+        raise ExportError(
+            "DLPack export is to the CPU only, with no stream; ask for it, as in "
+            "np.from_dlpack(tensor, device='cpu'), or use .to_pyopencl()"
+        )
+    if copy is False and not addressable:
+        raise ExportError("the host cannot address this device's memory; allow a copy")
+    # PyTorch aborts the process on negative strides.
+    backwards = copy is None and min(view.layout.strides, default=0) < 0
+    if copy or backwards or not addressable or not view.layout.size:
+        array = copying.to_numpy(view)
+    else:
+        array, lease = _shared_array(view)
+        with exclusive(view) as tracker:
+            tracker.expose(Exposure(weakref.ref(lease), 0, tracker.nbytes, host=True))
+    try:
+        return array.__dlpack__(max_version=max_version, copy=copy)
+    except BufferError as error:
+        raise ExportError(f"DLPack cannot describe this tensor ({error}); use .numpy()") from error
+
+
+def _side(view: View) -> int:
+    return BUFFER if view.layout.scope == GLOBAL else IMAGE
+
+
+def _is_read_only(view: View) -> bool:
+    return view.storage._tracker is not None and view.storage._tracker.read_only
+
+
+def _is_addressable(view: View) -> bool:
+    tracker = view.storage._tracker
+    return view.storage.allocator.device.paths.shared_memory and not (tracker and tracker.foreign)
+
+
+def _shared_array(view: View) -> tuple[Array, Lease]:
+    """An array over the view's own bytes, which are not yet known to be current."""
+    layout = view.layout
+    with exclusive(view) as tracker:
+        lease = _HostLease(tracker)
+        if not layout.size:
+            return np.empty(layout.shape, layout.dtype), lease
+        block = tracker.need_block()
+    whole = block.slab.memory.host[block.offset : block.offset + block.length]
+    lease.__array_interface__ = whole.__array_interface__
+    data = np.asarray(lease, BYTE)
+    return np.ndarray(layout.shape, layout.dtype, data, layout.offset, layout.strides), lease
+
+
+def _leased(inner: Any, lease: Lease) -> Any:
+    """A Python object of its own for the driver's object, so that its death can be seen."""
+    handle: Any = cl.MemoryObject.from_int_ptr(inner.int_ptr)
+    handle.memruntime_lease = lease
+    return handle

@@ -1,0 +1,160 @@
+"""The image format that stands behind each texture dtype and channel count."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import pyopencl as cl
+
+from memruntime import driver
+from memruntime.discovery import describe, driver_version, is_pocl
+from memruntime.dtypes import Array, DType, raw_dtype
+from memruntime.errors import DeviceError, DTypeError
+
+_TYPES = {
+    ("float32", False): cl.channel_type.FLOAT,
+    ("float16", False): cl.channel_type.HALF_FLOAT,
+    ("int8", False): cl.channel_type.SIGNED_INT8,
+    ("int16", False): cl.channel_type.SIGNED_INT16,
+    ("int32", False): cl.channel_type.SIGNED_INT32,
+    ("uint8", False): cl.channel_type.UNSIGNED_INT8,
+    ("uint16", False): cl.channel_type.UNSIGNED_INT16,
+    ("uint32", False): cl.channel_type.UNSIGNED_INT32,
+    ("int8", True): cl.channel_type.SNORM_INT8,
+    ("int16", True): cl.channel_type.SNORM_INT16,
+    ("uint8", True): cl.channel_type.UNORM_INT8,
+    ("uint16", True): cl.channel_type.UNORM_INT16,
+}
+# CL_RGB exists only for packed types, so three channels are always padded.
+_ORDERS = {1: cl.channel_order.R, 2: cl.channel_order.RG, 4: cl.channel_order.RGBA}
+
+
+@dataclass(frozen=True, eq=False)
+class Format:
+    """`channels` are what the caller sees, and `stored` what the image has."""
+
+    dtype: DType
+    normalized: bool
+    channels: int
+    stored: int
+    order: int
+    type: int
+    texel_bytes: int
+    stored_texel_bytes: int
+    padded: bool
+    one: int  # the bits that a kernel reads as 1, for a missing alpha
+    access: str  # the suffix of the `read_image` and `write_image` calls that fit
+
+    @classmethod
+    def of(cls, dtype: DType, normalized: bool, channels: int, stored: int) -> Format:
+        one = np.array(np.iinfo(dtype).max if normalized else 1, dtype)
+        return cls(
+            dtype=dtype,
+            normalized=normalized,
+            channels=channels,
+            stored=stored,
+            order=_ORDERS[stored],
+            type=_TYPES[dtype.name, normalized],
+            texel_bytes=channels * dtype.itemsize,
+            stored_texel_bytes=stored * dtype.itemsize,
+            padded=stored != channels,
+            one=int(one.view(raw_dtype(dtype.itemsize))),
+            access="f" if normalized else {"f": "f", "i": "i", "u": "ui"}[dtype.kind],
+        )
+
+    def pad(self, data: Array) -> Array:
+        """From the bytes of whole texels to the bytes that the image stores."""
+        texels = data.view(raw_dtype(self.dtype.itemsize)).reshape(-1, self.channels)
+        wide = np.zeros((len(texels), self.stored), texels.dtype)
+        for channel in range(self.channels):
+            wide[:, channel] = texels[:, channel]
+        if self.stored == 4:
+            wide[:, 3] = self.one
+        return wide
+
+    def unpad(self, data: Array, wide: Array) -> None:
+        raw = raw_dtype(self.dtype.itemsize)
+        texels, stored = data.view(raw).reshape(-1, self.channels), wide.view(raw)
+        for channel in range(self.channels):
+            texels[:, channel] = stored[channel :: self.stored]
+
+
+class Formats:
+    """Picks the narrowest format that the driver lists and that holds a texel when tried."""
+
+    def __init__(
+        self,
+        queue: cl.CommandQueue,
+        enabled: bool,
+        create: Callable[[int, int, int, int], cl.Image],
+    ) -> None:
+        self._queue = queue
+        self._enabled = enabled
+        self._create = create
+        self._chosen: dict[tuple[DType, bool, int], Format] = {}
+
+    def choose(self, dtype: DType, normalized: bool, channels: int) -> Format:
+        key = dtype, normalized, channels
+        if key not in self._chosen:
+            self._chosen.setdefault(key, self._search(*key))
+        return self._chosen[key]
+
+    def of_image(self, image: cl.Image) -> Format:
+        types = {number: key for key, number in _TYPES.items()}
+        orders = {number: channels for channels, number in _ORDERS.items()}
+        found = image.format
+        if found.channel_order not in orders or found.channel_data_type not in types:
+            raise DTypeError(
+                f"cannot adopt an image of {found!r}; textures are R, RG or RGBA, of float16, "
+                "float32 or 8, 16 and 32-bit integers"
+            )
+        name, normalized = types[cl.channel_type(found.channel_data_type)]
+        channels = orders[cl.channel_order(found.channel_order)]
+        return Format.of(np.dtype(name), normalized, channels, channels)
+
+    def _search(self, dtype: DType, normalized: bool, channels: int) -> Format:
+        device = self._queue.device
+        what = "images"
+        if self._enabled:
+            what = f"working image format for {channels}-channel {dtype}"
+            for stored in _ORDERS:
+                if stored >= channels:
+                    candidate = Format.of(dtype, normalized, channels, stored)
+                    if not _is_known_wrong(device, candidate) and self._works(candidate):
+                        return candidate
+        raise DeviceError(
+            f"textures are not available: {describe(device)} has no {what}; use scope='global'"
+        )
+
+    def _works(self, candidate: Format) -> bool:
+        try:
+            listed = cl.get_supported_image_formats(
+                self._queue.context, cl.mem_flags.READ_WRITE, cl.mem_object_type.IMAGE2D
+            )
+            if cl.ImageFormat(candidate.order, candidate.type) not in listed:
+                return False
+            image = self._create(candidate.order, candidate.type, 1, 1)
+        except cl.LogicError:
+            return False
+        except cl.RuntimeError as error:
+            if error.code == cl.status_code.IMAGE_FORMAT_NOT_SUPPORTED:
+                return False
+            raise
+        # A queue of its own, so that the test does not wait for the caller's work.
+        queue = cl.CommandQueue(self._queue.context, self._queue.device)
+        sent = np.arange(1, 1 + candidate.stored_texel_bytes, dtype=np.uint8)
+        received = np.zeros_like(sent)
+        try:
+            driver.write_image(queue, image, (0, 0), (1, 1), sent)
+            driver.read_image(queue, image, (0, 0), (1, 1), received)
+        except cl.LogicError:
+            return False
+        return bool((sent == received).all())
+
+
+def _is_known_wrong(device: cl.Device, candidate: Format) -> bool:
+    """Kernels on PoCL 3 misread narrow float16 images; 7.1 is the first that is known to be right."""
+    narrow_half = candidate.type == cl.channel_type.HALF_FLOAT and candidate.stored < 4
+    return narrow_half and is_pocl(device) and driver_version(device) < (7, 1)

@@ -1,0 +1,159 @@
+"""Driver memory: making slabs and images, and the handles through which commands reach a block."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import sys
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import pyopencl as cl
+
+from memruntime import driver
+from memruntime.allocators.blocks import Block
+from memruntime.discovery import is_cpu
+from memruntime.dtypes import Array
+from memruntime.paths import Paths
+
+HUGE_PAGE = 2 << 20
+_WIDEST_TEXEL = 16
+
+
+class ImageShape(NamedTuple):
+    order: int
+    type: int
+    width: int
+    height: int
+
+
+class Memory:
+    """A slab's bytes: a `buffer`, or else shared memory that the `host` addresses.
+
+    Shared slabs have no buffer of their own. Each block gets one over just its bytes, so no two
+    overlap and none is a sub-buffer, which crash PoCL 3 in image copies and slow PoCL 7 down.
+    """
+
+    __slots__ = ("buffer", "context", "host", "pointer")
+
+    def __init__(self, context: cl.Context, buffer: Any, host: Array | None = None) -> None:
+        self.context = context
+        self.buffer = buffer
+        self.host = host
+        self.pointer = buffer if host is None else cl.SVM(host)  # the whole slab, for a kernel
+
+
+def handle_of(block: Block) -> Any:
+    """A `cl.Buffer` of exactly the block."""
+    if block.handle is None:
+        memory, start = block.slab.memory, block.offset
+        if memory.host is None:
+            block.handle = driver.create_sub_buffer(memory.buffer, start, block.length)
+        else:
+            flags = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
+            shared = memory.host[start : start + block.length]
+            block.handle = driver.create_buffer(memory.context, flags, 0, shared)
+    return block.handle
+
+
+def locate(block: Block) -> tuple[Any, int]:
+    """A buffer that is no sub-buffer, and the block's offset in it."""
+    buffer = block.slab.memory.buffer
+    return (handle_of(block), 0) if buffer is None else (buffer, block.offset)
+
+
+def handle_of_range(block: Block, offset: int, nbytes: int) -> Any:
+    """A `cl.Buffer` of part of the block, at an aligned offset. Drop it soon: see `Memory`."""
+    if nbytes == block.length:
+        return handle_of(block)
+    buffer, base = locate(block)
+    return driver.create_sub_buffer(buffer, base + offset, nbytes)
+
+
+class MemoryFactory:
+    def __init__(self, queue: cl.CommandQueue, paths: Paths) -> None:
+        self._queue = queue
+        self._context = queue.context
+        self._shared = paths.shared_memory
+        device = queue.device
+        # Drivers allocate lazily. This flag makes a CPU's fail at once, and migration a GPU's.
+        self._on_host = is_cpu(device)
+        self._flags = cl.mem_flags.READ_WRITE | self._on_host * cl.mem_flags.ALLOC_HOST_PTR
+        self._pitch_texels = self._base_texels = 0
+        if paths.aliased_images:
+            self._pitch_texels = driver.device_uint(device, cl.device_info.IMAGE_PITCH_ALIGNMENT)
+            self._base_texels = driver.device_uint(
+                device, cl.device_info.IMAGE_BASE_ADDRESS_ALIGNMENT
+            )
+        self.view_alignment = max(
+            buffer_user.mem_base_addr_align // 8 for buffer_user in self._context.devices
+        )
+        self.block_alignment = max(self.view_alignment, self._base_texels * _WIDEST_TEXEL)
+
+    def create(self, size: int, image: Hashable | None) -> Any:
+        """What a pool calls to grow."""
+        try:
+            if image is not None:
+                assert isinstance(image, ImageShape)
+                return self._committed(self.image(*image))
+            if self._shared:
+                return Memory(self._context, None, self._shared_bytes(size))
+            buffer = driver.create_buffer(self._context, self._flags, size)
+            return Memory(self._context, self._committed(buffer))
+        except cl.Error as error:
+            raise driver.translate(error, allocating=True) from None
+
+    def image(self, order: int, type: int, width: int, height: int, over: Any = None) -> cl.Image:
+        description: Any = cl.ImageDescriptor()
+        description.image_type = cl.mem_object_type.IMAGE2D
+        description.shape = width, height
+        description.pitches = 0, 0
+        description.buffer = over
+        flags = self._flags if over is None else cl.mem_flags.READ_WRITE
+        image: cl.Image = driver.create_image(
+            self._context, flags, cl.ImageFormat(order, type), desc=description
+        )
+        return image
+
+    def can_alias(self, width: int, texel_bytes: int, offset: int) -> bool:
+        """Whether a dense image can lie `offset` bytes into a pooled block."""
+        return (
+            self._pitch_texels > 0
+            and width % self._pitch_texels == 0
+            and offset % max(self.view_alignment, self._base_texels * texel_bytes) == 0
+        )
+
+    def alias(self, block: Block, offset: int, nbytes: int, shape: ImageShape) -> cl.Image:
+        if block.alias is None or block.alias[0] != (offset, shape):
+            buffer = handle_of_range(block, offset, nbytes)
+            image: Any = self.image(*shape, over=buffer)
+            image.under = buffer  # OpenCL 1.2 does not promise to retain it
+            block.alias = (offset, shape), image
+        aliased: cl.Image = block.alias[1]
+        return aliased
+
+    def _committed(self, memory: Any) -> Any:
+        if not self._on_host:
+            driver.migrate(self._queue, [memory], cl.mem_migration_flags.CONTENT_UNDEFINED)
+        return memory
+
+    def _shared_bytes(self, size: int) -> Array:
+        flags = cl.svm_mem_flags.READ_WRITE | cl.svm_mem_flags.SVM_FINE_GRAIN_BUFFER
+        slack = self.block_alignment - self.view_alignment
+        if size + slack > self._queue.device.max_mem_alloc_size:
+            slack = 0
+        # Bound to the queue, the memory is freed by a command, after those that use it.
+        allocation = driver.create_svm(self._context, size + slack, 0, flags, self._queue)
+        skip = -allocation.svm_ptr % self.block_alignment if slack else 0
+        ask_for_huge_pages(allocation.svm_ptr + skip, size)
+        host: Array = allocation.buf[skip : skip + size]
+        return host
+
+
+def ask_for_huge_pages(address: int, size: int) -> None:
+    """The first touch of a large slab is several times faster with them."""
+    if sys.platform == "linux" and size >= HUGE_PAGE:
+        skip = -address % mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(
+            ctypes.c_void_p(address + skip), ctypes.c_size_t(size - skip), mmap.MADV_HUGEPAGE
+        )

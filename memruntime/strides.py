@@ -1,0 +1,176 @@
+"""NumPy's rules for shapes and strides, on plain tuples."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from memruntime.errors import ArgumentError, ArgumentTypeError, AxisError, IndexingError
+
+Shape = tuple[int, ...]
+ShapeLike = int | Sequence[int]
+
+MAX_RANK = 64  # NumPy's
+
+
+def integer(value: Any, what: str) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise ArgumentTypeError(f"{what} must be an integer, not {value!r}") from None
+
+
+def integers(values: Any, what: str) -> Shape:
+    """One integer or a sequence of them, as a tuple."""
+    try:
+        return tuple(map(operator.index, values if np.iterable(values) else (values,)))
+    except TypeError:
+        raise ArgumentTypeError(f"{what} must be made of integers, not {values!r}") from None
+
+
+def as_shape(shape: ShapeLike) -> Shape:
+    result = integers(shape, "a shape")
+    if len(result) > MAX_RANK:
+        raise ArgumentError(f"a shape has at most {MAX_RANK} axes, not {len(result)}")
+    if result and min(result) < 0:
+        raise ArgumentError(f"shape {result} has a negative length; lengths are 0 or more")
+    return result
+
+
+def as_axis(axis: int, rank: int) -> int:
+    if not -rank <= integer(axis, "an axis") < rank:
+        raise AxisError(f"axis {axis} is out of range for a tensor of rank {rank}")
+    return int(axis) % rank
+
+
+def dense_strides(shape: Shape, itemsize: int) -> Shape:
+    strides = []
+    for length in reversed(shape):
+        strides.append(itemsize)
+        itemsize *= length or 1
+    return tuple(strides[::-1])
+
+
+def reach(shape: Shape, strides: Shape) -> tuple[int, int]:
+    """How far below and above the first element the others start."""
+    below = above = 0
+    for length, stride in zip(shape, strides, strict=True):
+        if stride < 0:
+            below += stride * (length - 1)
+        else:
+            above += stride * (length - 1)
+    return below, above
+
+
+def index(shape: Shape, strides: Shape, key: Any) -> tuple[Shape, Shape, int]:
+    """The shape, strides and change of offset that basic indexing gives."""
+    items = key if isinstance(key, tuple) else (key,)
+    ellipses = sum(item is ... for item in items)
+    used = len(items) - ellipses - sum(item is None for item in items)
+    if ellipses > 1:
+        raise IndexingError("an index can hold only one '...'")
+    if used > len(shape):
+        raise IndexingError(f"too many indices: {used} for a tensor of rank {len(shape)}")
+    new_shape: list[int] = []
+    new_strides: list[int] = []
+    axis = shift = 0
+    for item in items:
+        if isinstance(item, slice):
+            start, length, step = _slice(item, shape[axis])
+            new_shape.append(length)
+            new_strides.append(strides[axis] * step)
+            shift += strides[axis] * start
+            axis += 1
+        elif item is None:
+            new_shape.append(1)
+            new_strides.append(0)
+        elif item is ...:
+            end = axis + len(shape) - used
+            new_shape += shape[axis:end]
+            new_strides += strides[axis:end]
+            axis = end
+        else:
+            shift += strides[axis] * _position(item, shape[axis], axis)
+            axis += 1
+    return (*new_shape, *shape[axis:]), (*new_strides, *strides[axis:]), shift
+
+
+def _slice(item: slice, length: int) -> tuple[int, int, int]:
+    try:
+        picked = range(*item.indices(length))
+    except ValueError:
+        raise ArgumentError("a slice's step cannot be 0") from None
+    except TypeError:
+        raise ArgumentTypeError(f"a slice's bounds must be integers or None: {item}") from None
+    count = len(picked)
+    return (picked.start if count else 0), count, (picked.step if count > 1 else 1)
+
+
+def _position(item: Any, length: int, axis: int) -> int:
+    try:
+        if isinstance(item, bool):
+            raise TypeError
+        position = operator.index(item)
+    except TypeError:
+        raise IndexingError(
+            f"cannot index with a {type(item).__name__}: index arrays and masks give no view. "
+            "Use integers, slices, ... and None, or index the result of .numpy()"
+        ) from None
+    if not -length <= position < length:
+        raise IndexingError(f"index {position} is out of range for axis {axis} of length {length}")
+    return position % length
+
+
+def resolve_shape(shape: Shape, size: int) -> Shape:
+    """`shape` with its -1 filled in."""
+    known = prod(length for length in shape if length != -1)
+    resolved = shape
+    if shape.count(-1) == 1 and known > 0:
+        resolved = tuple(size // known if length == -1 else length for length in shape)
+    if prod(resolved) != size or min(resolved, default=0) < 0:
+        raise ArgumentError(f"cannot reshape {size} elements to {shape}; the counts must be equal")
+    return as_shape(resolved)
+
+
+def reshaped_strides(shape: Shape, strides: Shape, new_shape: Shape) -> Shape | None:
+    """Strides that walk the same elements in the same order, or None if there are none."""
+    runs = [(n, stride) for n, stride, _ in merged_axes(shape, strides, strides)]
+    result = []
+    left, stride = 1, 0
+    for length in reversed(new_shape):
+        if left == 1 and runs:
+            left, stride = runs.pop()
+        if left % length:
+            return None
+        result.append(stride)
+        left //= length
+        stride *= length
+    return tuple(result[::-1])
+
+
+def merged_axes(
+    shape: Sequence[int], first: Sequence[int], second: Sequence[int]
+) -> list[tuple[int, int, int]]:
+    """(length, stride, stride) with length-1 axes dropped, and neighbours joined where both allow."""
+    axes: list[tuple[int, int, int]] = []
+    for length, a, b in zip(shape, first, second, strict=True):
+        if length == 1:
+            continue
+        if axes and axes[-1][1] == a * length and axes[-1][2] == b * length:
+            length *= axes.pop()[0]
+        axes.append((length, a, b))
+    return axes
+
+
+def broadcast_strides(shape: Shape, strides: Shape, target: Shape) -> Shape:
+    """Strides that repeat `shape` over `target`, as in NumPy's assignment."""
+    extra = len(shape) - len(target)
+    padded = [(1, 0)] * -extra + list(zip(shape, strides, strict=True))
+    pairs = list(zip(padded, (1,) * extra + target, strict=True))
+    if any(length not in (1, wanted) for (length, _), wanted in pairs):
+        raise ArgumentError(f"cannot broadcast shape {shape} to {target}; reshape the source")
+    return tuple(0 if length == 1 else stride for (length, stride), _ in pairs[max(extra, 0) :])

@@ -1,0 +1,171 @@
+"""Uploads, downloads, copies and fills of whole views, whichever side holds their bytes.
+
+Shapes and dtypes are already checked, and no view is empty. A texture view that is not a plain
+rectangle goes through a dense copy of its window, where the code for buffers serves it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from memruntime import driver
+from memruntime.allocators.blocks import Block
+from memruntime.coherence import Mirror
+from memruntime.dtypes import BYTE, Array
+from memruntime.errors import OutOfMemoryError
+from memruntime.hostdata import as_raw
+from memruntime.layout import Layout, share_bytes
+from memruntime.memory import locate
+from memruntime.regions import over_bytes, read_region, write_region
+from memruntime.storage import READ, REPLACE, Access, View
+from memruntime.strided import copy_regions
+from memruntime.windows import Window, window_of
+
+if TYPE_CHECKING:
+    from memruntime.allocator import Allocator
+
+_PATTERN_SIZES = (1, 2, 4, 8, 16, 32, 64, 128)  # what clEnqueueFillBuffer takes
+
+
+def upload(target: View, array: Array) -> None:
+    allocator, layout = target.storage.allocator, target.layout
+    with Access(target, REPLACE) as access:
+        mirror = access.mirror
+        if mirror is None:
+            write_region(allocator, access.block, layout, as_raw(array))
+        else:
+            window = window_of(mirror, layout)
+            if window.exact and array.flags.c_contiguous:
+                allocator.images.from_host(mirror, window.rect, array)
+            elif window.exact and layout.nbytes <= allocator.device.paths.small_bytes:
+                allocator.images.from_host(mirror, window.rect, array.copy())
+            else:
+                with _staged(allocator, mirror, window, write=True) as scratch:
+                    write_region(allocator, scratch, window.layout, as_raw(array))
+    allocator.device.traffic.uploaded_bytes += layout.nbytes
+
+
+def download(array: Array, source: View) -> None:
+    allocator, layout = source.storage.allocator, source.layout
+    with Access(source, READ) as access:
+        mirror = access.mirror
+        if mirror is None:
+            read_region(allocator, access.block, layout, as_raw(array))
+        else:
+            window = window_of(mirror, layout)
+            if window.exact and array.flags.c_contiguous:
+                allocator.images.to_host(mirror, window.rect, array)
+            else:
+                _download_window(allocator, as_raw(array), mirror, window)
+    allocator.device.traffic.downloaded_bytes += layout.nbytes
+
+
+def _download_window(allocator: Allocator, array: Array, mirror: Mirror, window: Window) -> None:
+    if window.nbytes > allocator.device.paths.small_bytes:
+        with contextlib.suppress(OutOfMemoryError), _staged(allocator, mirror, window) as scratch:
+            read_region(allocator, scratch, window.layout, array)
+            return
+    data = np.empty(window.nbytes, BYTE)
+    allocator.images.to_host(mirror, window.rect, data)
+    array[...] = over_bytes(data, window.layout, array)
+
+
+def copy_on_device(target: View, source: View) -> None:
+    """The views have one shape, or are both contiguous with one size."""
+    allocator, to, of = target.storage.allocator, target.layout, source.layout
+    overlap = target.storage._shares_memory_with(source.storage) and share_bytes(to, of)
+    if overlap and (to.offset, to.strides) == (of.offset, of.strides) and to.shape == of.shape:
+        return
+    with Access(target, REPLACE) as into, Access(source, READ) as out_of:
+        if overlap:
+            with allocator.scratch(of.nbytes) as scratch:
+                _store(allocator, scratch, of.dense(), out_of, of)
+                _load(allocator, into, to, scratch, to.dense())
+        elif out_of.mirror is None:
+            _load(allocator, into, to, out_of.block, of)
+        elif into.mirror is None:
+            _store(allocator, into.block, to, out_of, of)
+        else:
+            there, here = window_of(into.mirror, to), window_of(out_of.mirror, of)
+            exact = there.exact and here.exact
+            if not (
+                exact
+                and allocator.images.between(into.mirror, there.rect, out_of.mirror, here.rect)
+            ):
+                with _staged(allocator, out_of.mirror, here) as scratch:
+                    _load(allocator, into, to, scratch, here.layout)
+    allocator.device.traffic.copied_bytes += to.nbytes
+
+
+def _load(allocator: Allocator, into: Access, to: Layout, block: Block, of: Layout) -> None:
+    """From a region of a buffer into a view."""
+    if into.mirror is None:
+        copy_regions(allocator.device, into.block, to, block, of)
+        return
+    window = window_of(into.mirror, to)
+    if window.exact and of.contiguous:
+        allocator.images.from_buffer(into.mirror, window.rect, block, of.offset)
+    else:
+        with _staged(allocator, into.mirror, window, write=True) as scratch:
+            copy_regions(allocator.device, scratch, window.layout, block, of)
+
+
+def _store(allocator: Allocator, block: Block, to: Layout, out_of: Access, of: Layout) -> None:
+    """From a view into a region of a buffer."""
+    if out_of.mirror is None:
+        copy_regions(allocator.device, block, to, out_of.block, of)
+        return
+    window = window_of(out_of.mirror, of)
+    if window.exact and to.contiguous:
+        allocator.images.to_buffer(out_of.mirror, window.rect, block, to.offset)
+    else:
+        with _staged(allocator, out_of.mirror, window) as scratch:
+            copy_regions(allocator.device, block, to, scratch, window.layout)
+
+
+def fill(target: View, value: Array) -> None:
+    """`value` is 0-d, of the view's dtype."""
+    allocator, layout = target.storage.allocator, target.layout
+    queue, pattern = allocator.device.queue, value.tobytes()
+    if pattern.count(pattern[:1]) == len(pattern) and len(pattern) not in _PATTERN_SIZES:
+        pattern = pattern[:1]
+    with Access(target, REPLACE) as access:
+        if access.mirror is not None:
+            window = window_of(access.mirror, layout)
+            same_dtype = layout.dtype == access.mirror.format.dtype
+            if (
+                window.covered
+                and same_dtype
+                and allocator.images.fill(access.mirror, window.rect, value)
+            ):
+                return
+        elif layout.stop - layout.start == layout.nbytes and len(pattern) in _PATTERN_SIZES:
+            buffer, start = locate(access.block)
+            start += layout.start
+            if start % len(pattern) == 0:
+                driver.fill_buffer(queue, buffer, pattern, start, layout.nbytes)
+                return
+        with allocator.scratch(value.nbytes) as scratch:
+            if value.nbytes in _PATTERN_SIZES:  # unlike an upload, this does not wait for the queue
+                buffer, start = locate(scratch)
+                driver.fill_buffer(queue, buffer, value.tobytes(), start, value.nbytes)
+            else:
+                allocator.runtime.link.write(scratch, 0, as_raw(value))
+            _load(allocator, access, layout, scratch, layout.dense(()).broadcast_to(layout.shape))
+
+
+@contextlib.contextmanager
+def _staged(
+    allocator: Allocator, mirror: Mirror, window: Window, write: bool = False
+) -> Iterator[Block]:
+    """A dense copy of the window, which goes back to the image if it is written."""
+    with allocator.scratch(window.nbytes) as scratch:
+        if not (write and window.covered):
+            allocator.images.to_buffer(mirror, window.rect, scratch, 0)
+        yield scratch
+        if write:
+            allocator.images.from_buffer(mirror, window.rect, scratch, 0)

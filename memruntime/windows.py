@@ -1,0 +1,48 @@
+"""The smallest rectangle of an image that holds a view derived from it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from memruntime.coherence import Mirror
+from memruntime.imagekernels import Rect
+from memruntime.layout import Layout
+from memruntime.strides import reach
+
+
+class Window(NamedTuple):
+    rect: Rect
+    nbytes: int  # of the rectangle, without padding
+    layout: Layout  # the view, within a dense copy of the rectangle
+    covered: bool  # the view has all of its bytes
+    exact: bool  # and in the same order
+
+
+def window_of(mirror: Mirror, layout: Layout) -> Window:
+    row_bytes, texel = mirror.row_bytes, mirror.format.texel_bytes
+    if layout.contiguous and layout.nbytes == mirror.stop - mirror.start:
+        at_zero = layout.dense() if layout.offset else layout
+        return Window(mirror.whole, layout.nbytes, at_zero, True, True)
+    top = (layout.start - mirror.start) // row_bytes
+    bottom = -((mirror.start - layout.stop) // row_bytes)
+    row, column = divmod(layout.offset - mirror.start, row_bytes)
+    # Split each stride into whole rows and a rest. If the rests never leave a row, crop the columns.
+    downs = [
+        stride // row_bytes if stride >= 0 else -(-stride // row_bytes) for stride in layout.strides
+    ]
+    rests = tuple(s - down * row_bytes for s, down in zip(layout.strides, downs, strict=True))
+    below, above = reach(layout.shape, rests)
+    first, last = column + below, column + above + layout.dtype.itemsize
+    left, right = (first // texel, -(-last // texel))
+    if first < 0 or last > row_bytes:
+        left, right = 0, mirror.whole.width
+    pitch = (right - left) * texel
+    inside = layout.derive(
+        layout.shape,
+        tuple(down * pitch + rest for down, rest in zip(downs, rests, strict=True)),
+        (row - top) * pitch + column - left * texel,
+    )
+    nbytes = (bottom - top) * pitch
+    covered = layout.nbytes == nbytes
+    rect = Rect(left, top, right - left, bottom - top)
+    return Window(rect, nbytes, inside, covered, covered and inside.contiguous)

@@ -1,0 +1,119 @@
+"""Threads that share out large host copies. NumPy releases the GIL while it copies."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from queue import SimpleQueue
+from typing import Any
+
+import numpy as np
+
+from memruntime.dtypes import Array
+
+MAX_THREADS = 12  # more only contend for the GIL and the memory bus
+
+Job = Callable[[int, Iterator[Any]], None]
+
+_tasks: SimpleQueue[Callable[[], None]] = SimpleQueue()
+_threads: list[threading.Thread] = []
+
+
+def usable_threads() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, MAX_THREADS)
+
+
+def share(job: Job, items: list[Any], threads: int) -> None:
+    """Run `job(lane, items)` on several threads, this one included, each drawing from `items`.
+
+    However this ends, no thread is working on an item afterwards.
+    """
+    pending = deque(items)
+    jobs = [job]
+    failures: list[BaseException] = []
+    busy = [threading.Lock() for _ in range(1, threads)]
+
+    def draw() -> Iterator[Any]:
+        while True:
+            try:
+                item = pending.popleft()
+            except IndexError:
+                return
+            yield item
+
+    def help_out(lane: int) -> None:
+        with busy[lane - 1]:
+            try:
+                if pending:  # a helper that wakes late need not be waited for
+                    jobs[0](lane, draw())
+            except BaseException as error:
+                pending.clear()
+                failures.append(error)
+
+    try:
+        _start_threads(threads - 1)
+        for lane in range(1, min(threads, len(_threads) + 1)):
+            _tasks.put(lambda lane=lane: help_out(lane))  # type: ignore[misc]
+        job(0, draw())
+    finally:
+        while True:
+            try:
+                pending.clear()
+                for lock in busy:
+                    with lock:
+                        pass
+                break
+            except BaseException as interrupt:  # a helper is at most one item from done
+                failures.append(interrupt)
+        jobs.clear()  # a late helper must not keep the caller's arrays alive
+    if failures:
+        raise failures.pop()
+
+
+def _start_threads(count: int) -> None:
+    while len(_threads) < count:
+        thread = threading.Thread(target=_serve, name="memruntime-copy", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:  # no memory for a stack, or the interpreter is exiting
+            return
+        _threads.append(thread)
+
+
+def _serve() -> None:
+    while True:
+        _tasks.get()()
+
+
+def pieces(shape: tuple[int, ...], itemsize: int, limit: int) -> list[tuple[Any, ...]]:
+    """Indices that cut an array, in C order, into parts of at most `limit` bytes or one element."""
+    axis, below = len(shape), itemsize
+    while axis and below * shape[axis - 1] <= limit:
+        axis -= 1
+        below *= shape[axis]
+    if not axis:
+        return [(...,)]
+    length = shape[axis - 1]
+    count = -(-length // max(1, limit // below))
+    step = -(-length // count)
+    cuts = [slice(start, start + step) for start in range(0, length, step)]
+    return [(*outer, cut) for outer in np.ndindex(shape[: axis - 1]) for cut in cuts]
+
+
+def copy_host(target: Array, source: Array, large_bytes: int) -> None:
+    """`target[...] = source` for equal shapes, on every core if it is large."""
+    if target.nbytes < large_bytes or np.may_share_memory(target, source):
+        target[...] = source
+        return
+
+    def copy_parts(lane: int, parts: Iterator[Any]) -> None:
+        for part in parts:
+            target[part] = source[part]
+
+    threads = min(usable_threads(), 2 * target.nbytes // max(large_bytes, 1))
+    # Few, large parts: memcpy bypasses the cache only for those.
+    parts = pieces(target.shape, target.itemsize, -(-target.nbytes // threads) + large_bytes // 8)
+    share(copy_parts, parts, threads)
