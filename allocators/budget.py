@@ -13,9 +13,9 @@ if TYPE_CHECKING:
 
 
 class Budget:
-    def __init__(self, limit: int | None = None) -> None:
+    def __init__(self, limit: int | None = None, lock: threading.RLock | None = None) -> None:
         self.limit = limit
-        self.lock = threading.RLock()  # held from the check until the slab is on the books
+        self.lock = lock or threading.RLock()  # all its pools work under this one
         self._pools: list[weakref.ref[Pool]] = []
 
     def join(self, pool: Pool) -> None:

@@ -69,7 +69,7 @@ class Pool:
         self._returned: deque[Block] = deque()
         self._caching = False
         self._refusal: str | None = None
-        self._lock = threading.RLock()
+        self._lock = self.budget.lock
         self._busy = False  # the lock's owner is in the middle of a change
         self.budget.join(self)
 
@@ -233,12 +233,11 @@ class Pool:
                 self._vacate(block)
 
     def _acquire(self, size: int, image: Hashable | None = None) -> Slab:
-        with self.budget.lock:
-            self.budget.check(size)
-            slab = Slab(next(self._addresses), size, self._create(size, image), image)
-            self.budget.check(size)  # a finaliser may have allocated meanwhile
-            self.slabs[slab.address] = slab
-            self.reserved += size
+        self.budget.check(size)
+        slab = Slab(next(self._addresses), size, self._create(size, image), image)
+        self.budget.check(size)  # a finaliser may have allocated meanwhile
+        self.slabs[slab.address] = slab
+        self.reserved += size
         self.driver_allocations += 1
         self.peak_reserved = max(self.peak_reserved, self.reserved)
         return slab

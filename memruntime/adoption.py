@@ -125,6 +125,8 @@ def _check(allocator: Allocator, memory: Any, queue: Any) -> cl.CommandQueue | N
         )
     if memory.flags & _NO_HOST_ACCESS:
         raise ArgumentError("this memory restricts host access; make it without HOST_* flags")
+    if memory.flags & cl.mem_flags.WRITE_ONLY:
+        raise ArgumentError("copy kernels may not read WRITE_ONLY memory; make it READ_WRITE")
     return check_queue(device.context, device.queue, queue)
 
 

@@ -21,6 +21,7 @@ from typing import TYPE_CHECKING, Any
 
 import pyopencl as cl
 
+from memruntime import forking
 from memruntime.allocators.blocks import Block, Request
 from memruntime.device import join_queues
 from memruntime.errors import ExportError, StateError
@@ -116,6 +117,7 @@ class Tracker:
 
     __slots__ = (
         "__weakref__",
+        "_behind",
         "_by_key",
         "_depth",
         "_longest",
@@ -123,6 +125,7 @@ class Tracker:
         "_prune_at",
         "allocator",
         "block",
+        "dead",
         "exposures",
         "foreign",
         "home",
@@ -147,8 +150,18 @@ class Tracker:
         self._longest = 0
         self._prune_at = nbytes  # bytes of new mirrors until the next look for unviewed ones
         self._depth = 0
+        self._behind = False  # bringing the exposures up to date failed
+        self.dead = False
 
     def __del__(self) -> None:
+        self.dead = True  # in a cycle, another finaliser may still come to use us
+        device = self.allocator.device
+        if not forking.inherited():
+            for exposure in self.exposures:
+                if exposure.queue is not None:
+                    join_queues(device.queue, exposure.queue)
+        if self.foreign:  # they may own host memory that queued commands use
+            device.parking.park(self.foreign)
         for mirror in self._by_key.values():
             self._discard(mirror)
         if self.block is not None and self.owns_block:
@@ -193,14 +206,18 @@ class Tracker:
 
     def prune(self) -> None:
         """Return the images that no view claims."""
-        if self._depth or self.mapped:
+        if self._depth or self.mapped or self.dead:
             return
-        for key, mirror in list(self._by_key.items()):
-            if mirror is not self.home and mirror.claimed() is None:
-                self._flush(mirror)
-                del self._by_key[key]
-                self._ordered = [kept for kept in self._ordered if kept is not mirror]
-                self._discard(mirror)
+        self.begin()  # also keeps a flush that runs out of memory from pruning again
+        try:
+            for key, mirror in list(self._by_key.items()):
+                if mirror is not self.home and mirror.claimed() is None:
+                    self._flush(mirror)
+                    del self._by_key[key]
+                    self._ordered = [kept for kept in self._ordered if kept is not mirror]
+                    self._discard(mirror)
+        finally:
+            self.end()
         self._prune_at = 2 * self.nbytes + sum(m.stop - m.start for m in self._by_key.values())
 
     def begin(self) -> None:
@@ -208,6 +225,8 @@ class Tracker:
         if self.mapped:
             raise StateError("this Storage is mapped to the host; use it after that `with` block")
         if self.exposures and not self._depth:
+            if self._behind:
+                self._update_exposures()
             for exposure in self.exposures:
                 if exposure.queue is not None:
                     join_queues(self.allocator.device.queue, exposure.queue)
@@ -218,16 +237,25 @@ class Tracker:
     def end(self) -> None:
         self._depth -= 1
         if self.exposures and not self._depth:
-            queue = self.allocator.device.queue
+            self._update_exposures()
+
+    def _update_exposures(self) -> None:
+        queue = self.allocator.device.queue
+        self._behind = True
+        self._depth += 1
+        try:
             for exposure in self.exposures:
                 self.prepare(exposure.start, exposure.stop, exposure.mirror, write=True)
                 if exposure.queue is not None:
                     join_queues(exposure.queue, queue)
                 if exposure.host:
                     queue.finish()
+        finally:
+            self._depth -= 1
+        self._behind = False
 
     def expose(self, exposure: Exposure) -> None:
-        """Call between `begin` and `end`, which brings the exposed side up to date."""
+        """Call between `begin` and `end`."""
         for other in self.exposures:
             overlaps = other.start < exposure.stop and exposure.start < other.stop
             if overlaps and other.mirror is not exposure.mirror:
@@ -237,6 +265,7 @@ class Tracker:
                 )
         if exposure.mirror is None:
             self.need_block()
+        self.prepare(exposure.start, exposure.stop, exposure.mirror, write=True)
         self.exposures.append(exposure)
 
     def prepare(
@@ -267,7 +296,9 @@ class Tracker:
             self.wrote(start, stop, mirror)
             return
         for other in self._overlapping(start, stop):
-            if not other.dirty:
+            if other.dirty:  # it was never flushed, so it has the bytes from before
+                other.dirty = other.widened(other.dirty, start, stop)
+            else:
                 other.stale = other.widened(other.stale, start, stop)
 
     def _flush_others(

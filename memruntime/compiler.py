@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -45,7 +46,9 @@ def _attempt(
     try:
         driver.build(program, options, device)
     except cl.Error as error:
-        log = program.get_build_info(device, cl.program_build_info.LOG).strip()
+        log = ""
+        with contextlib.suppress(cl.Error):  # there is none if the build never started
+            log = program.get_build_info(device, cl.program_build_info.LOG).strip()
         return program, log or str(error)
     return program, None
 

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pyopencl as cl
 
-from memruntime import discovery, forking
+from memruntime import discovery, driver, forking
 from memruntime.compiler import Builtins
 from memruntime.errors import ArgumentError, ArgumentTypeError, StateError
 from memruntime.formats import Formats
 from memruntime.layout import Layout
-from memruntime.memory import MemoryFactory
+from memruntime.memory import MemoryFactory, shares_memory_in_parts
+from memruntime.parking import Parking
 from memruntime.paths import choose_paths
 from memruntime.scopes import TEXTURE_SCOPES, fold
 
@@ -47,11 +48,16 @@ class Device:
         self.max_extent = self.cl.image2d_max_width, self.cl.image2d_max_height
         self.max_group: int = self.cl.max_work_group_size
         self.paths = choose_paths(self.cl, paths)
-        self.memory = MemoryFactory(queue, self.paths)
+        if self.paths.shared_memory and not shares_memory_in_parts(self.context, self.cl):
+            self.paths = replace(self.paths, shared_memory=False)
+        self.parking = Parking(queue)
+        self.finish = self.parking.finish
+        self.memory = MemoryFactory(queue, self.paths, self.parking)
         self.formats = Formats(queue, self.paths.images, self.memory.image)
         self.builtins = Builtins(self.context, self.cl)
         self.traffic = Traffic()
-        self.lock = threading.RLock()  # held while a command on images and its bookkeeping happen
+        # For images and pools alike: a finaliser could take two locks in either order.
+        self.lock = threading.RLock()
         self.refusal: str | None = None  # why the device can no longer be used
 
     def check_open(self) -> None:
@@ -78,9 +84,9 @@ class Device:
 
 def join_queues(waiting: cl.CommandQueue, working: cl.CommandQueue) -> None:
     """Make what comes next on one queue wait for all that is on the other."""
-    marker = cl.enqueue_marker(working)
+    marker = driver.marker(working)
     working.flush()  # the specification asks for this before another queue waits on the event
-    cl.enqueue_barrier(waiting, wait_for=[marker])
+    driver.barrier(waiting, [marker])
 
 
 def _check_queue(queue: cl.CommandQueue, wanted: discovery.DeviceLike) -> None:

@@ -35,6 +35,8 @@ map_image = _cl.enqueue_map_image
 image_to_buffer = _cl._enqueue_copy_image_to_buffer
 buffer_to_image = _cl._enqueue_copy_buffer_to_image
 migrate = _cl.enqueue_migrate_mem_objects
+marker = _cl._enqueue_marker_with_wait_list
+barrier = _cl._enqueue_barrier_with_wait_list
 launch = _cl.enqueue_nd_range_kernel
 
 # `Kernel.set_arg` finds out that it holds bytes by catching four C++ exceptions, which takes 10 µs.

@@ -119,7 +119,9 @@ def mapping(view: View, mode: str) -> Iterator[Array]:
     if mode not in ("r", "w", "rw"):
         raise ArgumentError(f"unknown mode {mode!r}; use 'r', 'w' or 'rw'")
     layout, device = view.layout, view.storage.allocator.device
+    exposures = view.storage._tracker.exposures if view.storage._tracker else ()
     writes, direct = mode != "r", _is_addressable(view) and layout.scope == GLOBAL
+    direct = direct and not any(exposure.mirror for exposure in exposures)
     if writes and _is_read_only(view):
         raise ExportError("this adopted memory is READ_ONLY; map it with mode 'r'")
     # "w" downloads too, since the caller may write only a part.

@@ -31,6 +31,11 @@ def starting_opencl() -> None:
     _started = True
 
 
+def inherited() -> bool:
+    """Whether this is the child of a fork from a process that had started OpenCL."""
+    return _inherited
+
+
 def keep_for_ever(driver_objects: object) -> None:
     """Even releasing a driver object can hang in the child, at exit too."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(driver_objects))

@@ -102,16 +102,16 @@ class Formats:
         return self._chosen[key]
 
     def of_image(self, image: cl.Image) -> Format:
-        types = {number: key for key, number in _TYPES.items()}
-        orders = {number: channels for channels, number in _ORDERS.items()}
+        types: dict[int, tuple[str, bool]] = {number: key for key, number in _TYPES.items()}
+        orders: dict[int, int] = {number: channels for channels, number in _ORDERS.items()}
         found = image.format
         if found.channel_order not in orders or found.channel_data_type not in types:
             raise DTypeError(
                 f"cannot adopt an image of {found!r}; textures are R, RG or RGBA, of float16, "
                 "float32 or 8, 16 and 32-bit integers"
             )
-        name, normalized = types[cl.channel_type(found.channel_data_type)]
-        channels = orders[cl.channel_order(found.channel_order)]
+        name, normalized = types[found.channel_data_type]
+        channels = orders[found.channel_order]
         return Format.of(np.dtype(name), normalized, channels, channels)
 
     def _search(self, dtype: DType, normalized: bool, channels: int) -> Format:
@@ -155,6 +155,8 @@ class Formats:
 
 
 def _is_known_wrong(device: cl.Device, candidate: Format) -> bool:
-    """Kernels on PoCL 3 misread narrow float16 images; 7.1 is the first that is known to be right."""
-    narrow_half = candidate.type == cl.channel_type.HALF_FLOAT and candidate.stored < 4
-    return narrow_half and is_pocl(device) and driver_version(device) < (7, 1)
+    """On PoCL, kernels find 0 as the alpha of narrow integer images. PoCL 3 misreads float16 ones."""
+    if candidate.stored == 4 or not is_pocl(device):
+        return False
+    is_half = candidate.type == cl.channel_type.HALF_FLOAT
+    return candidate.access != "f" or (is_half and driver_version(device) < (7, 1))

@@ -91,10 +91,11 @@ class HostPool:
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
         """A pooled array, or an ordinary one past the cap. It is the caller's for good."""
-        pool = self._pool or self._open()
         nbytes = prod(shape) * dtype.itemsize
         try:
-            block = pool.take(nbytes) if nbytes else None
+            with self._device.lock:  # always before the pool's own, even from a finaliser
+                pool = self._pool or self._open()
+                block = pool.take(nbytes) if nbytes else None
         except OutOfMemoryError:
             block = None
         if block is None:
@@ -111,10 +112,11 @@ class HostPool:
         return isinstance(base, _Pages) and base.pinned_for is self._epoch
 
     def trim(self) -> None:
-        while self._retired:
-            self._retired.pop().close("retired")
-        if self._pool is not None:
-            self._pool.trim()
+        with self._device.lock:
+            while self._retired:
+                self._retired.pop().close("retired")
+            if self._pool is not None:
+                self._pool.trim()
 
     def close(self) -> None:
         self._retire()

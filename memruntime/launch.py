@@ -99,7 +99,13 @@ class Launcher:
             if block is not None and layout.size:
                 kernel.set_arg(parameter.index, block.handle or handle_of(block))
                 continue
-            if tracker is None or tracker.block is not None or tracker.exposures or tracker.mapped:
+            if (
+                tracker is None
+                or tracker.block is not None
+                or tracker.exposures
+                or tracker.mapped
+                or tracker.dead
+            ):
                 return False
             mirror = value._own_image()
             if mirror is None or mirror in images:

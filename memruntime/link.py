@@ -28,6 +28,7 @@ class Link:
         self.queue = queue
         self.host = host
         self._paths = device.paths
+        self._finish = device.finish if queue is device.queue else queue.finish
 
     def result(self, shape: tuple[int, ...], dtype: DType, nbytes: int) -> Array:
         """A new array to download into."""
@@ -39,7 +40,7 @@ class Link:
         memory, queue = block.slab.memory, self.queue
         base = block.offset + offset
         if memory.host is not None:
-            queue.finish()
+            self._finish()
             target: Array = np.ndarray(array.shape, array.dtype, memory.host, base)
             copy_host(target, array, self._paths.large_bytes)
         elif array.nbytes < self._paths.large_bytes and array.flags.c_contiguous:
@@ -56,7 +57,7 @@ class Link:
         memory, queue = block.slab.memory, self.queue
         base = block.offset + offset
         if memory.host is not None:
-            queue.finish()
+            self._finish()
             source: Array = np.ndarray(array.shape, array.dtype, memory.host, base)
             copy_host(array, source, self._paths.large_bytes)
         elif array.nbytes < self._paths.large_bytes and array.flags.c_contiguous:

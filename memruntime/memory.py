@@ -8,16 +8,20 @@ import sys
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyopencl as cl
 
 from memruntime import driver
 from memruntime.allocators.blocks import Block
 from memruntime.discovery import is_cpu
 from memruntime.dtypes import Array
+from memruntime.parking import Parking
 from memruntime.paths import Paths
 
 HUGE_PAGE = 2 << 20
 _WIDEST_TEXEL = 16
+_OVER_HOST = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
+_SVM_FLAGS = 1 | 1 << 10  # READ_WRITE and FINE_GRAIN_BUFFER, which macOS's pyopencl does not name
 
 
 class ImageShape(NamedTuple):
@@ -50,9 +54,8 @@ def handle_of(block: Block) -> Any:
         if memory.host is None:
             block.handle = driver.create_sub_buffer(memory.buffer, start, block.length)
         else:
-            flags = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
             shared = memory.host[start : start + block.length]
-            block.handle = driver.create_buffer(memory.context, flags, 0, shared)
+            block.handle = driver.create_buffer(memory.context, _OVER_HOST, 0, shared)
     return block.handle
 
 
@@ -71,8 +74,9 @@ def handle_of_range(block: Block, offset: int, nbytes: int) -> Any:
 
 
 class MemoryFactory:
-    def __init__(self, queue: cl.CommandQueue, paths: Paths) -> None:
+    def __init__(self, queue: cl.CommandQueue, paths: Paths, parking: Parking) -> None:
         self._queue = queue
+        self._parking = parking
         self._context = queue.context
         self._shared = paths.shared_memory
         device = queue.device
@@ -138,16 +142,45 @@ class MemoryFactory:
         return memory
 
     def _shared_bytes(self, size: int) -> Array:
-        flags = cl.svm_mem_flags.READ_WRITE | cl.svm_mem_flags.SVM_FINE_GRAIN_BUFFER
         slack = self.block_alignment - self.view_alignment
         if size + slack > self._queue.device.max_mem_alloc_size:
             slack = 0
-        # Bound to the queue, the memory is freed by a command, after those that use it.
-        allocation = driver.create_svm(self._context, size + slack, 0, flags, self._queue)
+        self._parking.collect()
+        allocation = driver.create_svm(self._context, size + slack, 0, _SVM_FLAGS)
         skip = -allocation.svm_ptr % self.block_alignment if slack else 0
         ask_for_huge_pages(allocation.svm_ptr + skip, size)
-        host: Array = allocation.buf[skip : skip + size]
-        return host
+        return np.asarray(_SharedBytes(allocation, self._parking))[skip : skip + size]
+
+
+class _SharedBytes:
+    """The base of all arrays and buffers over one SVM allocation, which no driver counts."""
+
+    def __init__(self, allocation: Any, parking: Parking) -> None:
+        self._allocation = allocation
+        self._parking = parking
+        self.__array_interface__ = allocation.buf.__array_interface__
+
+    def __del__(self) -> None:
+        self._parking.park(self._allocation)
+
+
+def shares_memory_in_parts(context: cl.Context, device: cl.Device) -> bool:
+    """Whether a buffer over the middle of an SVM allocation is that memory, both ways.
+
+    OpenCL promises this only for a buffer over its start.
+    """
+    queue, half = cl.CommandQueue(context, device), 4096
+    try:
+        allocation = driver.create_svm(context, 2 * half, 0, _SVM_FLAGS)
+        host, seen = allocation.buf[half:], np.zeros(half, np.uint8)
+        buffer = driver.create_buffer(context, _OVER_HOST, 0, host)
+        driver.fill_buffer(queue, buffer, np.uint8(1), 0, half).wait()
+        host += 1
+        driver.read_buffer(queue, buffer, seen)
+    except cl.LogicError:
+        return False
+    del buffer  # it must go before the memory under it
+    return bool((seen == 2).all())
 
 
 def ask_for_huge_pages(address: int, size: int) -> None:

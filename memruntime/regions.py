@@ -36,7 +36,7 @@ def write_region(allocator: Allocator, block: Block, layout: Layout, array: Arra
     array, layout = _in_memory_order(array, layout)
     direct = _suits_numpy(allocator, layout, array)
     if direct and block.slab.memory.host is not None:
-        device.queue.finish()
+        device.finish()
         copy_host(_over_shared(block, layout, array), array, device.paths.large_bytes)
         return
     if direct and layout.contiguous:
@@ -66,7 +66,7 @@ def read_region(allocator: Allocator, block: Block, layout: Layout, array: Array
             link.read(scratch, 0, array)
             return
     if shared:
-        device.queue.finish()
+        device.finish()
         copy_host(array, _over_shared(block, layout, array), device.paths.large_bytes)
     else:
         span = np.empty(layout.stop - layout.start, BYTE)

@@ -6,8 +6,8 @@ It refers to them only weakly. With no cycles, dropping the last tensor returns 
 from __future__ import annotations
 
 import atexit
-import contextlib
 import gc
+import threading
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -37,7 +37,7 @@ class Runtime:
         self.device = device
         self.debug = debug
         self.record = record
-        self.budget = Budget(limit)
+        self.budget = Budget(limit, device.lock)
         self.host = HostPool(device)
         self.link = Link(device, self.host, device.queue)
         self.image_kernels = ImageKernels(device)
@@ -50,14 +50,17 @@ class Runtime:
     def finish(self) -> None:
         self.device.check_open()
         try:
-            self.device.queue.finish()
+            self.device.finish()
         except cl.Error as error:
             raise driver.translate(error) from error
 
     def drop_unviewed_images(self) -> None:
-        with self.device.lock:
-            for tracker in list(self.mirrored):
-                tracker.prune()
+        try:
+            with self.device.lock:
+                for tracker in list(self.mirrored):
+                    tracker.prune()
+        except cl.Error as error:
+            raise driver.translate(error) from error
 
     def rescue(self, retry: Callable[[], Block], nbytes: int) -> Block:
         """Drop the caches and retry; then collect garbage too. Raises with the numbers."""
@@ -88,19 +91,15 @@ class Runtime:
             for pool in self.budget.pools:
                 pool.close(_CLOSED)
             self.host.close()
-            self._drain()
+            self.device.parking.close()
 
     def forked(self, child: bool) -> None:
         if child:
             self.device.refusal = forking.REFUSAL
+            self.device.lock = threading.RLock()  # its owner may be a thread that is gone
             forking.keep_for_ever((self, self.budget.pools))
             for pool in self.budget.pools:
                 pool.freeze(forking.REFUSAL)
-
-    def _drain(self) -> None:
-        if self.device.refusal != forking.REFUSAL:
-            with contextlib.suppress(cl.Error):
-                self.device.queue.finish()
 
     def _explain(self, nbytes: int, cause: str) -> str:
         holders = [
@@ -129,4 +128,4 @@ def _finish_work_in_flight() -> None:
     """A driver can crash if its library is unloaded under a running kernel."""
     for watcher in list(forking.watchers):
         if isinstance(watcher, Runtime):
-            watcher._drain()
+            watcher.device.parking.close()

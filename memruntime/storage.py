@@ -40,8 +40,9 @@ class Storage:
 
     def __del__(self) -> None:
         try:
-            if self._block is not None:
-                self.allocator.give(self._block)
+            block, self._block = self._block, None  # another finaliser may still come to use us
+            if block is not None:
+                self.allocator.give(block)
         except AttributeError:  # interrupted in __init__
             pass
 
@@ -82,14 +83,13 @@ class Storage:
 
     def release(self) -> None:
         """Give the memory back now, or when the last exported handle goes. Later use raises."""
-        with self.allocator.device.lock:
-            block, self._block, self._tracker = self._block, None, None
+        block, self._block, self._tracker = self._block, None, None
         if block is not None:
             self.allocator.give(block)
 
     @property
     def released(self) -> bool:
-        return self._block is None and self._tracker is None
+        return self._block is None and (self._tracker is None or self._tracker.dead)
 
     def __enter__(self) -> Storage:
         self._check_usable()
@@ -107,7 +107,7 @@ class Storage:
 
     def _check_usable(self) -> None:
         self.allocator.device.check_open()
-        if self._block is None and self._tracker is None:
+        if self._block is None and (self._tracker is None or self._tracker.dead):
             raise StateError(_RELEASED)
 
     def _tracked(self) -> Tracker:

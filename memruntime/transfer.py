@@ -107,7 +107,7 @@ def _load(allocator: Allocator, into: Access, to: Layout, block: Block, of: Layo
         copy_regions(allocator.device, into.block, to, block, of)
         return
     window = window_of(into.mirror, to)
-    if window.exact and of.contiguous:
+    if _moves_directly(into.mirror, window, of):
         allocator.images.from_buffer(into.mirror, window.rect, block, of.offset)
     else:
         with _staged(allocator, into.mirror, window, write=True) as scratch:
@@ -120,11 +120,16 @@ def _store(allocator: Allocator, block: Block, to: Layout, out_of: Access, of: L
         copy_regions(allocator.device, block, to, out_of.block, of)
         return
     window = window_of(out_of.mirror, of)
-    if window.exact and to.contiguous:
+    if _moves_directly(out_of.mirror, window, to):
         allocator.images.to_buffer(out_of.mirror, window.rect, block, to.offset)
     else:
         with _staged(allocator, out_of.mirror, window) as scratch:
             copy_regions(allocator.device, block, to, scratch, window.layout)
+
+
+def _moves_directly(mirror: Mirror, window: Window, region: Layout) -> bool:
+    aligned = region.offset % mirror.format.dtype.itemsize == 0
+    return window.exact and region.contiguous and aligned
 
 
 def fill(target: View, value: Array) -> None:

@@ -1,0 +1,72 @@
+"""Keeping host memory alive until the commands that may use it have run, without waiting for them.
+
+`clEnqueueSVMFree` is meant for this, but PoCL 3.0 reads its list of pointers after the call returns.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections import deque
+
+import pyopencl as cl
+
+from memruntime import driver, forking
+
+
+class Parking:
+    def __init__(self, queue: cl.CommandQueue) -> None:
+        self._queue = queue
+        self._context = queue.context  # Intel's queue does not retain it
+        self._parked: deque[tuple[cl.Event | None, object]] = deque()
+        self._closed = False
+
+    def park(self, memory: object) -> None:
+        """Drop `memory` once all that is queued now has run."""
+        if forking.inherited():
+            forking.keep_for_ever(memory)
+            return
+        marker = None
+        with contextlib.suppress(cl.Error):  # it then stays until the next `finish`
+            marker = driver.marker(self._queue)
+            self._queue.flush()
+        self._parked.append((marker, memory))
+        if self._closed:
+            self.close()
+        else:
+            self.collect()
+
+    def collect(self) -> None:
+        """Drop what is no longer in use."""
+        with contextlib.suppress(IndexError):
+            while True:
+                marker, _ = entry = self._parked.popleft()
+                if marker is None or marker.command_execution_status > 0:
+                    self._parked.appendleft(entry)
+                    return
+
+    def finish(self) -> None:
+        """Wait for the queue, which frees all that was parked."""
+        if not self._parked:
+            self._queue.finish()
+            return
+        waiting = []
+        with contextlib.suppress(IndexError):
+            while True:
+                waiting.append(self._parked.popleft())
+        try:
+            self._queue.finish()
+        except BaseException:
+            self._parked.extend(waiting)
+            raise
+
+    def close(self) -> None:
+        """From now on nobody would come to collect, so parking waits."""
+        self._closed = True
+        if not forking.inherited():
+            with contextlib.suppress(cl.Error):
+                self.finish()
+
+    def __del__(self) -> None:
+        self._closed = True
+        if self._parked:
+            self.close()
