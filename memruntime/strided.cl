@@ -67,7 +67,8 @@ kernel void copy(ARGUMENTS) {
 kernel void copy(ARGUMENTS) {
     local UNIT tile[SIDE][SIDE + 1];
     TILE(get_group_id(0), SIDE, SIDE)
-    const int x = get_local_id(0) % 32, y = get_local_id(0) / 32;
+    // With `int` here, the vectoriser of Intel's CPU runtime gets this kernel wrong.
+    const long x = get_local_id(0) % 32, y = get_local_id(0) / 32;
 #pragma unroll
     for (int i = 0; i < SIDE; i += GROUP / 32)
 #pragma unroll

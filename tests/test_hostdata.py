@@ -14,7 +14,7 @@ from memruntime.hostpool import host_budget
 
 PADDED = np.dtype([("a", "u1"), ("b", "f8"), ("c", "i2")], align=True)
 DTYPES = [
-    *"? i1 u2 i4 u8 f2 f4 f8 c8 c16 M8[ms] m8[s] S3 U2 V5".split(),
+    *["?", "i1", "u2", "i4", "u8", "f2", "f4", "f8", "c8", "c16", "M8[ms]", "m8[s]", "S3", "U2", "V5"],
     np.longdouble,
     ml_dtypes.bfloat16,
     PADDED,

@@ -121,5 +121,5 @@ def test_reinterpreting():
 
 
 def test_a_layout_is_a_value():
-    assert mr.Layout((2, 3), "f4").T.T == mr.Layout([2, 3], np.float32)
+    assert mr.Layout([2, 3], np.float32) == mr.Layout((2, 3), "f4").T.T
     assert len({mr.Layout(6, ">f4"), mr.Layout((2, 3), "f4").reshape(-1)}) == 1
