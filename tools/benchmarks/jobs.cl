@@ -1,0 +1,69 @@
+// The kernels of the benchmark: the caller's own in the launch rows, and what a pyopencl user
+// writes where the driver has no copy that fits.
+
+kernel void scale(global const float *source, global float *destination, float factor, int count) {
+    int i = get_global_id(0);
+    if (i < count) destination[i] = source[i] * factor;
+}
+
+kernel void gather(global const float *source, global float *destination, int start, int step) {
+    int i = get_global_id(0);
+    destination[i] = source[start + i * step];
+}
+
+kernel void scatter_value(global float *destination, float value, int step) {
+    destination[get_global_id(0) * step] = value;
+}
+
+#define TILE 16
+
+kernel void transpose(global const float *source, global float *destination, int height, int width) {
+    local float tile[TILE][TILE + 1];
+    int x = get_local_id(0), y = get_local_id(1);
+    int left = get_group_id(0) * TILE, top = get_group_id(1) * TILE;
+    if (top + y < height && left + x < width) tile[y][x] = source[(top + y) * width + left + x];
+    barrier(CLK_LOCAL_MEM_FENCE);
+    if (left + y < width && top + x < height) destination[(left + y) * height + top + x] = tile[x][y];
+}
+
+kernel void mark_buffer(global float4 *pixels, float value) { pixels[0] = (float4)(value); }
+
+kernel void probe_buffer(global const float4 *pixels, global float4 *corners, int width, int height) {
+    corners[0] = pixels[0];
+    corners[1] = pixels[width * height - 1];
+}
+
+#ifdef __IMAGE_SUPPORT__
+
+kernel void mark_texture(write_only image2d_t image, float value) {
+    write_imagef(image, (int2)(0, 0), (float4)(value));
+}
+
+kernel void probe_texture(read_only image2d_t image, global float4 *corners, int width, int height) {
+    corners[0] = read_imagef(image, (int2)(0, 0));
+    corners[1] = read_imagef(image, (int2)(width - 1, height - 1));
+}
+
+kernel void scale_image(read_only image2d_t source, write_only image2d_t destination, float factor) {
+    int2 at = (int2)(get_global_id(0), get_global_id(1));
+    write_imagef(destination, at, read_imagef(source, at) * factor);
+}
+
+kernel void rgb_to_image(global const uchar *source, write_only image2d_t destination) {
+    int2 at = (int2)(get_global_id(0), get_global_id(1));
+    uchar3 pixel = vload3(at.y * get_global_size(0) + at.x, source);
+    write_imageui(destination, at, (uint4)(convert_uint3(pixel), 1));
+}
+
+kernel void rgb_from_image(read_only image2d_t source, global uchar *destination) {
+    int2 at = (int2)(get_global_id(0), get_global_id(1));
+    uchar3 pixel = convert_uchar3(read_imageui(source, at).xyz);
+    vstore3(pixel, at.y * get_global_size(0) + at.x, destination);
+}
+
+kernel void first_channel(read_only image2d_t source, global float *destination) {
+    int2 at = (int2)(get_global_id(0), get_global_id(1));
+    destination[at.y * get_global_size(0) + at.x] = read_imagef(source, at).x;
+}
+
+#endif
