@@ -6,10 +6,20 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from memruntime.errors import ArgumentError
-from memruntime.tools.benchmarks import allocation, copies, transfers
+from memruntime.tools.benchmarks import (
+    allocation,
+    copies,
+    fills,
+    launches,
+    startup,
+    strided,
+    transfers,
+    views,
+)
 from memruntime.tools.benchmarks.rows import Row
 
-ROWS = [*allocation.ROWS, *transfers.ROWS, *copies.ROWS]
+_JOBS = allocation, views, transfers, copies, strided, fills, launches, startup
+ROWS: list[Row] = [row for job in _JOBS for row in job.ROWS]
 
 
 def select_rows(patterns: Sequence[str]) -> list[Row]:

@@ -53,8 +53,7 @@ def view_to_view(from_scope: str, to_scope: str, bench: Workbench, load: Load) -
     plain_source = bench.plain.holding(start, host)
 
     def peer_way(peer: Peer) -> Way:
-        array, out = peer.upload(host), peer.blank(load)
-        return Way.into(out, lambda: out.__setitem__(..., array))
+        return peer.assignment(peer.blank(load), peer.upload(host))
 
     return Contest(
         host,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
+from functools import cached_property
 from math import isqrt, prod
 
 import numpy as np
@@ -24,7 +25,7 @@ class Load:
     dtype: str = "float32"
     scope: str = GLOBAL
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         return prod(self.shape) * np.dtype(self.dtype).itemsize
 

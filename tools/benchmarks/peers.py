@@ -12,6 +12,7 @@ import numpy as np
 
 from memruntime.dtypes import Array
 from memruntime.tools.benchmarks.loads import Load
+from memruntime.tools.benchmarks.rows import Way
 
 TORCH, CUPY = "torch", "cupy"
 
@@ -32,6 +33,13 @@ class Peer:
 
     def blank(self, load: Load) -> Any:
         return self.empty(load.shape, dtype=self.dtype(load.dtype))
+
+    @staticmethod
+    def assignment(destination: Any, source: Any) -> Way:
+        def assign() -> None:
+            destination[...] = source
+
+        return Way.into(destination, assign)
 
 
 def find_peers(on_cpu: bool) -> tuple[list[Peer], dict[str, str]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from importlib import resources
 from typing import Any
 
@@ -31,7 +32,11 @@ class Plain:
 
     @functools.cached_property
     def _program(self) -> Any:
-        return cl.Program(self.context, kernel_source()).build()
+        with warnings.catch_warnings():
+            warnings.simplefilter(
+                "ignore", cl.CompilerWarning
+            )  # Intel's compiler logs its successes
+            return cl.Program(self.context, kernel_source()).build()
 
     def kernel(self, name: str, *scalar_types: Any) -> Any:
         """`scalar_types` are those of the last parameters; the others are memory."""
@@ -67,6 +72,11 @@ class PlainBuffer:
         cl.enqueue_copy(self.queue, host, self.memory)
         return host
 
+    def fill(self, value: int) -> PlainBuffer:
+        pattern = np.array(value, self.load.dtype)
+        cl.enqueue_fill_buffer(self.queue, self.memory, pattern, 0, self.load.nbytes)
+        return self
+
     def numpy(self) -> Array:
         return self.read(np.empty(self.load.shape, self.load.dtype))
 
@@ -95,6 +105,11 @@ class PlainImage(PlainBuffer):
         landing = self._padded if self.is_padded else host
         cl.enqueue_copy(self.queue, landing, self.memory, origin=(0, 0), region=self.extent)
         return _copy_rgb(host, landing) if self.is_padded else host
+
+    def fill(self, value: int) -> PlainBuffer:
+        colour = np.array([value] * 4, np.uint32 if self.load.dtype == "uint8" else np.float32)
+        cl.enqueue_fill_image(self.queue, self.memory, colour, (0, 0), self.extent)
+        return self
 
 
 @functools.cache
