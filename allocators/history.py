@@ -3,58 +3,154 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from memruntime.allocators.blocks import Block, Key, Source
-from memruntime.allocators.pool import Pool
+from memruntime.allocators.lifetimes import Ints
+from memruntime.allocators.pool import SLAB_SPACING, Pool
+from memruntime.allocators.traces import Trace
 
 
-@dataclass(slots=True)
-class Lifetime:
-    """One block. Time counts allocations and frees; `upper` is None while it is live."""
+@dataclass(frozen=True, eq=False)
+class History:
+    """A column for each fact, and a row for each block in order of birth.
 
-    lower: int
-    upper: int | None
-    charged: int
-    length: int
-    slab: int  # its address
-    offset: int
-    image: bool
-    site: str
-    reserved: int  # by the pool, just after the allocation
+    Time counts allocations and frees. A block that is still live has `end` as its `upper`.
+    """
+
+    end: int
+    lower: Ints
+    upper: Ints
+    requested: Ints  # 0 for the library's own use
+    size: Ints  # with rounding
+    offset: Ints
+    slab: Ints  # a number that no other slab has
+    slab_size: Ints
+    image: Ints  # 0 or 1
+    reserved_at_lower: Ints  # by the pool, just after the allocation
+    reserved_at_upper: Ints
+    site: Ints  # an index into `sites`
+    sites: Sequence[str]
+    names: Sequence[str]
+
+    def __len__(self) -> int:
+        return len(self.lower)
+
+    def live_at(self, time: int) -> Ints:
+        return np.flatnonzero((self.lower <= time) & (time < self.upper))
+
+    def callers_rows(self) -> Ints:
+        """The blocks that are neither scratch memory nor mirrors."""
+        return np.flatnonzero((self.requested > 0) | (self.size == 0))
+
+    def timeline(self) -> tuple[Ints, Ints, Ints]:
+        """The time of each event, and the requested and reserved bytes just after it."""
+        freed = self.upper < self.end
+        times = np.concatenate([self.lower, self.upper[freed]])
+        changes = np.concatenate([self.requested, -self.requested[freed]])
+        reserved = np.concatenate([self.reserved_at_lower, self.reserved_at_upper[freed]])
+        order = np.argsort(times, kind="stable")
+        return times[order], np.cumsum(changes[order]), reserved[order]
+
+    def peaks(self) -> list[tuple[int, int]]:
+        """The time and reserved bytes when most was live, and when the largest pool was fullest."""
+        times, requested, reserved = self.timeline()
+        events = requested.argmax(), np.where(reserved == reserved.max(), requested, -1).argmax()
+        return [(int(times[event]), int(reserved[event])) for event in events]
+
+    def as_trace(self) -> Trace:
+        """The caller's own allocations, at the sizes asked for."""
+        rows = self.callers_rows()
+        ids = [f"{self.names[row]} #{row}" if self.names[row] else str(row) for row in rows]
+        return Trace(ids, self.lower[rows], self.upper[rows], self.requested[rows])
+
+
+_BIRTH = (
+    "lower",
+    "requested",
+    "size",
+    "offset",
+    "slab",
+    "slab_size",
+    "image",
+    "reserved_at_lower",
+    "site",
+)
+NUMBER_COLUMNS = (*_BIRTH, "upper", "reserved_at_upper")
 
 
 class Recorder:
-    """Wraps a pool. `site()` names the line that is allocating."""
+    """Wraps a pool. `site()` names the line that is allocating.
 
-    def __init__(self, source: Source, pool: Pool, site: Callable[[], str]) -> None:
-        self.lifetimes: list[Lifetime] = []
-        self.live: dict[Block, Lifetime] = {}
+    Each event is one atomic append to a log, so threads and finalisers need no lock. A block is
+    known by the time of its birth, and a site by that of its first block.
+    """
+
+    def __init__(self, source: Source, pool: Pool, site: Callable[[], str] = str) -> None:
         self._source = source
         self._pool = pool
         self._site = site
         self._clock = itertools.count()
+        self._births = array("q")
+        self._deaths = array("q")
+        self._live: dict[Block, int] = {}
+        self._sites: dict[str, int] = {}
+        self._names: dict[int, str] = {}
 
     def take(self, key: Key) -> Block:
         block = self._source.take(key)
-        self.live[block] = lifetime = Lifetime(
-            lower=next(self._clock),
-            upper=None,
-            charged=block.charged,
-            length=block.length,
-            slab=block.slab.address,
-            offset=block.offset,
-            image=block.slab.image is not None,
-            site=self._site(),
-            reserved=self._pool.reserved,
+        now, slab = next(self._clock), block.slab
+        self._births.extend(
+            (
+                now,
+                block.charged,
+                block.size,
+                block.offset,
+                slab.address // SLAB_SPACING,
+                slab.size,
+                slab.image is not None,
+                self._pool.reserved,
+                self._sites.setdefault(self._site(), now),
+            )
         )
-        self.lifetimes.append(lifetime)
+        self._live[block] = now
         return block
 
     def give(self, block: Block) -> None:
-        self.live.pop(block).upper = next(self._clock)
+        born, now = self._live.pop(block), next(self._clock)
+        if block.name:
+            self._names[born] = block.name
         self._source.give(block)
+        self._deaths.extend((born, now, self._pool.reserved))
 
     def settle(self) -> None:
         self._source.settle()
+
+    def history(self) -> History:
+        # In this order, every death has its birth and every birth its site, whatever threads do.
+        born, died, reserved = _rows(self._deaths, 3).T
+        births = _rows(self._births, len(_BIRTH))
+        sites = {first: site for site, first in self._sites.copy().items()}
+        end = next(self._clock)
+        columns = dict(zip(_BIRTH, births[np.argsort(births[:, 0])].T, strict=True))
+        freed = np.searchsorted(columns["lower"], born)
+        for name, values, if_live in (("upper", died, end), ("reserved_at_upper", reserved, 0)):
+            columns[name] = np.full(len(births), if_live, np.int64)
+            columns[name][freed] = values
+        firsts, columns["site"] = np.unique(columns["site"], return_inverse=True)
+        names = {time: block.name for block, time in self._live.copy().items()} | self._names
+        return History(
+            end=end,
+            sites=[sites[first] for first in firsts.tolist()],
+            names=[str(names.get(time) or "") for time in columns["lower"].tolist()],
+            **columns,
+        )
+
+
+def _rows(log: array[int], width: int) -> Ints:
+    # NumPy gets a copy, since an array that lends its buffer cannot grow.
+    return np.frombuffer(log[:], np.int64).reshape(-1, width)

@@ -47,6 +47,11 @@ class Trace:
     alignment: NDArray[np.int64] | None = None
     offset: NDArray[np.int64] | None = None
 
+    @classmethod
+    def empty(cls) -> Trace:
+        none = np.zeros(0, np.int64)
+        return cls([], none, none, none)
+
     def __len__(self) -> int:
         return len(self.ids)
 
@@ -82,7 +87,7 @@ def write_trace(
     # csv may leave a carriage return unquoted when lines end in a line feed.
     quoting: Final = csv.QUOTE_ALL if "\r" in "".join(trace.ids) else csv.QUOTE_MINIMAL
     try:
-        with open(path, "w", encoding="utf-8", newline="") as file:
+        with open(path, "w", encoding="utf-8", errors="backslashreplace", newline="") as file:
             writer = csv.writer(file, lineterminator="\n", quoting=quoting)
             writer.writerow(["id", *columns])
             writer.writerows(zip(ids, *(v.tolist() for v in columns.values()), strict=True))
@@ -119,8 +124,9 @@ def _parse(data: bytes, progress: Callable[[int, int], object]) -> Trace:
         position = source.tell() - len(error.object) + error.start
         row = data.count(b"\n", 0, position) + 1
         raise _Fault("the text is not UTF-8; save the file as CSV in UTF-8", row) from None
-    if not len(trace):
-        raise _Fault("no blocks follow the header", header_row)
+    # A whole header alone is the trace of a run that allocated nothing.
+    if not len(trace) and not data.endswith((b"\n", b"\r")):
+        raise _Fault("the file is cut short: no blocks follow the header", header_row)
     progress(len(data), len(data))
     return trace
 

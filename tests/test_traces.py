@@ -48,7 +48,7 @@ def test_reads_a_file_however_it_was_saved(tmp_path, content):
     ("content", "row", "cause"),
     [
         ("", 1, "empty"),
-        (HEADER, 1, "no blocks"),
+        (HEADER.strip(), 1, "no blocks"),
         ("a,0,1,8\n", 1, "expected the header"),
         ("title\nid,lower,size\n", 2, "missing: upper"),
         ("id,lower,upper,size,size\n", 1, "'size' appears more than once"),
