@@ -2,28 +2,33 @@
 
 from __future__ import annotations
 
-import json
 import math
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import click
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
-from rich.table import Table
 
 from memruntime.allocators.planner import Plan, plan
 from memruntime.allocators.stats import format_bytes
 from memruntime.allocators.traces import Trace, read_trace, write_trace
 from memruntime.errors import ArgumentError, FileError
-from memruntime.tools.plots import check_plot_path, draw_blocks, saved_figure
-
-_PATH = click.Path(path_type=Path, readable=False)
+from memruntime.tools.console import (
+    PATH,
+    check_outputs,
+    facts,
+    json_option,
+    plot_option,
+    progress_bar,
+    show,
+    show_json,
+)
+from memruntime.tools.plots import check_plot_path, draw_blocks, saved_figure, set_title
 
 
 @click.command("plan")
-@click.argument("file", type=_PATH, metavar="FILE.csv")
-@click.option("-o", "--output", type=_PATH, metavar="OUT.csv", help="Write the blocks and offsets.")
+@click.argument("file", type=PATH, metavar="FILE.csv")
+@click.option("-o", "--output", type=PATH, metavar="OUT.csv", help="Write the blocks and offsets.")
 @click.option(
     "--seconds",
     type=float,
@@ -32,8 +37,8 @@ _PATH = click.Path(path_type=Path, readable=False)
     metavar="S",
     help="Search for at most this long. 0 gives the quick plan, the same at every run.",
 )
-@click.option("--plot", type=_PATH, metavar="FILE", help="Draw the plan as .png or .svg.")
-@click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON.")
+@plot_option
+@json_option
 def command(
     file: Path, output: Path | None, seconds: float, plot: Path | None, as_json: bool
 ) -> None:
@@ -46,9 +51,7 @@ def command(
         raise click.BadParameter("must be a finite number, 0 or more", param_hint="--seconds")
     if plot:
         check_plot_path(plot)
-    for path in (output, plot):
-        if path and not path.parent.is_dir():
-            raise FileError(f"{path}: cannot write: there is no folder {path.parent}")
+    check_outputs((output, plot))
     trace, result, elapsed = _read_and_plan(file, seconds)
     if output:
         write_trace(output, trace, result.offsets)
@@ -61,23 +64,19 @@ def command(
             "lower_bound": result.lower_bound,
             "seconds": round(elapsed, 3),
         }
-        click.echo(json.dumps(summary, indent=2))
+        show_json(summary)
     else:
-        Console().print(_table(result, elapsed))
+        show(facts(_rows(result, elapsed)))
 
 
 def _read_and_plan(file: Path, seconds: float) -> tuple[Trace, Plan, float]:
-    console = Console(stderr=True)
-    columns = TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
-    with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
+    with progress_bar() as bar:
         task = bar.add_task("reading", total=None)
         trace = read_trace(file, lambda done, total: bar.update(task, completed=done, total=total))
         bar.reset(task, total=seconds, description="planning")
         started = time.monotonic()
 
-        def show(height: int, bound: int) -> None:
+        def report(height: int, bound: int) -> None:
             description = f"planning: {height / bound - 1:.2%} over the bound"
             bar.update(task, completed=time.monotonic() - started, description=description)
 
@@ -88,7 +87,7 @@ def _read_and_plan(file: Path, seconds: float) -> tuple[Trace, Plan, float]:
                 trace.size,
                 alignment=1 if trace.alignment is None else trace.alignment,
                 seconds=seconds or None,
-                progress=show,
+                progress=report,
             )
         except ArgumentError as error:
             raise FileError(f"{file}: {error}") from error
@@ -102,14 +101,12 @@ def _verdict(result: Plan) -> str:
     return f"{format_bytes(excess)} ({excess / result.lower_bound:.2%}) over the lower bound"
 
 
-def _table(result: Plan, elapsed: float) -> Table:
-    table = Table(box=None, show_header=False, pad_edge=False)
-    table.add_row("blocks", f"{len(result.offsets):,}")
+def _rows(result: Plan, elapsed: float) -> Iterator[tuple[str, str]]:
+    yield "blocks", f"{len(result.offsets):,}"
     for name, count in (("height", result.height), ("lower bound", result.lower_bound)):
-        table.add_row(name, f"{count:,} bytes ({format_bytes(count)})")
-    table.add_row("result", _verdict(result))
-    table.add_row("time", f"{elapsed:.2f} s")
-    return table
+        yield name, f"{count:,} bytes ({format_bytes(count)})"
+    yield "result", _verdict(result)
+    yield "time", f"{elapsed:.2f} s"
 
 
 def _draw(path: Path, name: str, trace: Trace, result: Plan) -> None:
@@ -118,5 +115,5 @@ def _draw(path: Path, name: str, trace: Trace, result: Plan) -> None:
         draw_blocks(axes, trace.lower, trace.upper, result.offsets, trace.size)
         axes.axhline(result.lower_bound, color="black", linestyle="--", label="lower bound")
         title = f"{name}: {len(trace):,} blocks in {format_bytes(result.height)}"
-        axes.set_title(f"{title}, {_verdict(result)}", loc="left", parse_math=False)
+        set_title(axes, f"{title}, {_verdict(result)}")
         axes.legend(loc="lower right", bbox_to_anchor=(1, 1), borderaxespad=0, frameon=False)

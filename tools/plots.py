@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,6 +15,7 @@ from numpy.typing import ArrayLike
 
 from memruntime.allocators.stats import format_bytes
 from memruntime.errors import FileError
+from memruntime.tools.console import printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -39,13 +41,25 @@ def saved_figure(path: str | os.PathLike[str], height_inches: float = 5.5) -> It
     figure = Figure(figsize=(11, height_inches), dpi=120, layout="constrained")
     yield figure
     try:
-        figure.savefig(path)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing")  # a name in another script
+            figure.savefig(path)
     except OSError as error:
         raise FileError(f"{os.fspath(path)}: cannot write: {error.strerror}") from error
 
 
+def set_title(axes: Axes, text: str) -> None:
+    """The text may hold users' names, so it is never read as mathtext."""
+    axes.set_title(printable(text), loc="left", parse_math=False)
+
+
 def draw_blocks(
-    axes: Axes, lower: ArrayLike, upper: ArrayLike, address: ArrayLike, size: ArrayLike
+    axes: Axes,
+    lower: ArrayLike,
+    upper: ArrayLike,
+    address: ArrayLike,
+    size: ArrayLike,
+    color: str | None = None,
 ) -> None:
     """Draw each block as a rectangle, with time across and address up."""
     from matplotlib import colormaps
@@ -58,7 +72,7 @@ def draw_blocks(
     palette = colormaps["tab20"]
     rectangles = PolyCollection(
         list(corners.reshape(-1, 4, 2)),
-        facecolors=palette(np.arange(len(corners)) % palette.N),
+        facecolors=color or palette(np.arange(len(corners)) % palette.N),
         edgecolors="0.2",
         linewidths=0.3 if outlined else 0,
         rasterized=not outlined,
