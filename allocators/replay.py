@@ -1,0 +1,55 @@
+"""Running a trace through a pool. No memory is allocated, and the time is linear in the rows."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import TypeVar
+
+import numpy as np
+
+from memruntime.allocators.history import Recorder
+from memruntime.allocators.planner import MAX_TOTAL_BYTES
+from memruntime.allocators.pool import Pool
+from memruntime.allocators.snapshot import Snapshot, observe
+from memruntime.allocators.traces import Trace
+from memruntime.errors import ArgumentError
+
+Handle = TypeVar("Handle")
+Progress = Callable[[int, int], object]
+
+_PROGRESS_EVENTS = 1 << 14
+
+
+def replay(
+    trace: Trace,
+    take: Callable[[int], Handle],
+    give: Callable[[Handle], object],
+    progress: Progress = lambda done, total: None,
+) -> None:
+    """Take and give every block in order of time. At one time frees come first, each in row order."""
+    if trace.size.sum(dtype=float) > MAX_TOTAL_BYTES:
+        raise ArgumentError(
+            f"the sizes add up to more than 2**{MAX_TOTAL_BYTES.bit_length() - 1}; give them in bytes"
+        )
+    count, sizes = len(trace), trace.size.tolist()
+    events = np.argsort(np.concatenate([trace.upper, trace.lower]), kind="stable")
+    live: dict[int, Handle] = {}
+    for start in range(0, len(events), _PROGRESS_EVENTS):
+        progress(start, len(events))
+        for event in events[start : start + _PROGRESS_EVENTS].tolist():
+            if event < count:
+                give(live.pop(event))
+            else:
+                live[event - count] = take(sizes[event - count])
+
+
+def recorded_replay(
+    trace: Trace, pool: Pool, progress: Progress = lambda done, total: None
+) -> Snapshot:
+    """The pool after a replay, with a history whose blocks are named by the trace's ids."""
+    recorder = Recorder(pool, pool)
+    replay(trace, recorder.take, recorder.give, progress)
+    names = [trace.ids[row] for row in np.argsort(trace.lower, kind="stable").tolist()]
+    history = dataclasses.replace(recorder.history(), names=names)
+    return dataclasses.replace(observe(pool, pool.stats(), "", {}, None), history=history)

@@ -1,0 +1,11 @@
+import re
+import runpy
+
+
+def test_loopy_runs_on_the_pool(request, capsys):
+    example = request.config.rootpath / "examples" / "loopy_client.py"
+    runpy.run_path(str(example), run_name="__main__")
+    allocations, from_driver, live = map(int, re.findall(r"\d+", capsys.readouterr().out))
+    assert allocations == 150  # an input, a temporary and a result at each of 50 calls
+    assert from_driver <= 5
+    assert live == 0
