@@ -32,10 +32,23 @@ from memruntime.storage import Storage
 from memruntime.tensor import BufferView, Tensor, TextureView
 
 if TYPE_CHECKING:
+    from memruntime.kernels.batch import Batch
+    from memruntime.kernels.checker import check_kernel
+    from memruntime.kernels.concat import concat
+    from memruntime.kernels.context import KernelContext
+    from memruntime.kernels.protocol import Kernel, Requirements
     from memruntime.program import Program
 
 # Loaded at first use, to keep the import quick.
-_LAZY = {"Program": "memruntime.program"}
+_LAZY = {
+    "Batch": "memruntime.kernels.batch",
+    "Kernel": "memruntime.kernels.protocol",
+    "KernelContext": "memruntime.kernels.context",
+    "Program": "memruntime.program",
+    "Requirements": "memruntime.kernels.protocol",
+    "check_kernel": "memruntime.kernels.checker",
+    "concat": "memruntime.kernels.concat",
+}
 
 __all__ = [
     "SCOPES",
@@ -44,6 +57,7 @@ __all__ = [
     "ArgumentError",
     "ArgumentTypeError",
     "AxisError",
+    "Batch",
     "BufferView",
     "BuildError",
     "CorruptionError",
@@ -53,17 +67,22 @@ __all__ = [
     "ExportError",
     "FileError",
     "IndexingError",
+    "Kernel",
+    "KernelContext",
     "KernelNameError",
     "Layout",
     "LeakWarning",
     "MemoryManager",
     "OutOfMemoryError",
     "Program",
+    "Requirements",
     "StateError",
     "Stats",
     "Storage",
     "Tensor",
     "TextureView",
+    "check_kernel",
+    "concat",
     "copy",
     "default_manager",
     "devices",

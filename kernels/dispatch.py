@@ -1,0 +1,72 @@
+"""How the built-in kernels reach the device."""
+
+from __future__ import annotations
+
+import struct
+from pathlib import Path
+from typing import NamedTuple
+
+import pyopencl as cl
+
+from memruntime import driver
+from memruntime.device import Device
+from memruntime.memory import locate
+from memruntime.storage import BUFFER, IMAGE, READ, REPLACE, Access, View
+
+_STARTS = struct.Struct("2q")
+
+
+class _Translated:
+    """`with translated:` turns the driver's errors into the library's."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, cl.Error):
+            raise driver.translate(error) from error
+
+
+translated = _Translated()
+
+
+class Function(NamedTuple):
+    """`kernel void name(source, target, const Plan plan)`, where a Plan opens with two byte offsets.
+
+    A work item takes `RUN` items in a row: `cpu_run` on a CPU, and one on a GPU.
+    """
+
+    file: Path
+    name: str
+    cpu_run: int
+
+
+def gpu_group(device: Device) -> int:
+    """The work-group size of the kernels for GPUs, or 0 where those for CPUs are used."""
+    return min(256, device.max_group) if device.paths.gpu_kernels else 0
+
+
+def launch(
+    function: Function,
+    options: str,
+    items: int,
+    source: View,
+    target: View,
+    plan: bytes,
+    as_image: bool = False,
+) -> None:
+    """`target` is a dense buffer, and is written whole. Neither view is empty."""
+    device = target.storage.allocator.device
+    group = gpu_group(device)
+    run, group = (1, group) if group else (function.cpu_run, 1)
+    with (
+        translated,
+        Access(source, READ, IMAGE if as_image else BUFFER) as read,
+        Access(target, REPLACE, BUFFER) as written,
+    ):
+        kernels = device.builtins.get(function.file, function.name, f"{options} -DRUN={run}")
+        memory, start = locate(read.block) if read.mirror is None else (read.mirror.image, 0)
+        buffer, base = locate(written.block)
+        starts = _STARTS.pack(start + source.layout.offset, base + target.layout.offset)
+        size = -(-items // (run * group)) * group
+        kernels.launch(device.queue, (size,), (group,), (memory, buffer), starts + plan)
