@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from memruntime.errors import ArgumentError
 from memruntime.tools.benchmarks import (
     allocation,
+    concats,
     copies,
     fills,
     launches,
@@ -18,7 +19,7 @@ from memruntime.tools.benchmarks import (
 )
 from memruntime.tools.benchmarks.rows import Row
 
-_JOBS = allocation, views, transfers, copies, strided, fills, launches, startup
+_JOBS = allocation, views, transfers, copies, strided, fills, launches, concats, startup
 ROWS: list[Row] = [row for job in _JOBS for row in job.ROWS]
 
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 import psutil
+import pyopencl as cl
 
 from memruntime.allocators.stats import format_bytes
 from memruntime.dtypes import Array
-from memruntime.errors import OutOfMemoryError
 from memruntime.tools.benchmarks.loads import MIB, Load
 from memruntime.tools.benchmarks.peers import describe_error
 from memruntime.tools.benchmarks.rows import LIMIT, OURS, PYOPENCL, Contest, Row, Way
@@ -52,16 +52,16 @@ def run_row(bench: Workbench, row: Row, cap: int, seconds: float) -> Result:
     load = row.load.within(cap)
     result = Result(row.name, load.nbytes, shrunk=load != row.load)
     try:
+        bench.clear()
         if obstacle := _obstacle(bench, load):
             result.status, result.reason = SKIPPED, obstacle
         else:
-            bench.clear()
             _measure(bench, row.build(bench, load), seconds, result)
             _judge(row, bench.kind, result)
     except WrongResultError as error:
         result.status, result.reason = WRONG, str(error)
     except Exception as error:  # the other rows still count
-        is_full = isinstance(error, OutOfMemoryError)
+        is_full = isinstance(error, MemoryError | cl.MemoryError)
         result.status, result.reason = SKIPPED if is_full else ERROR, describe_error(error)
     result.wall_seconds = time.perf_counter() - started
     return result

@@ -47,6 +47,8 @@ class Stopwatch:
     def _time_batch(self) -> float:
         if self.way.own_clock:
             return self.call()[0]
+        if self._batch > 1:
+            self.way.run()  # a GPU must first switch back from a peer's context
         self._reset()
         each = _time_loop(self.way.run, self._batch, self._finish)
         return max(each - _loop_cost(), each / 2)

@@ -25,7 +25,7 @@ from memruntime.tools.benchmarks.rows import Way
 from memruntime.tools.benchmarks.targets import CPU, DISCRETE_GPU, OTHER_DEVICE
 
 _NOISE_PERIOD = 4_000_037  # prime, so that a misplaced row or chunk never holds the right bytes
-_NOISE_STEP = 4160
+_NOISE_STEP = 4096  # whole pages, since the speed of a copy depends on where in one it starts
 _NOISE_BYTES = 0x20, 0x60  # every float made of such bytes is normal, and can be doubled
 
 Item = TypeVar("Item")
