@@ -15,7 +15,7 @@ from memruntime.dtypes import BYTE, Array
 from memruntime.errors import ArgumentError, ArgumentTypeError
 from memruntime.hostdata import as_raw, as_source
 from memruntime.kernels.dispatch import translated
-from memruntime.layout import Layout
+from memruntime.layout import Layout, layout_of
 from memruntime.link import Link
 from memruntime.manager import MemoryManager
 from memruntime.scopes import GLOBAL
@@ -123,10 +123,18 @@ def layouts(spec: Spec) -> tuple[Layout, ...]:
     return spec if isinstance(spec, tuple) else (spec,)
 
 
-def in_scope(spec: Spec, scope: str, normalized: bool = False) -> Spec:
-    """Dense layouts of the same shapes and dtypes."""
-    moved = tuple(Layout(each.shape, each.dtype, scope, 0, normalized) for each in layouts(spec))
-    return moved if isinstance(spec, tuple) else moved[0]
+def in_scope(spec: Spec, scope: str | None, normalized: bool | None = None) -> Spec:
+    """Dense layouts of the same shapes and dtypes. None leaves a setting as it is."""
+    if isinstance(spec, tuple):
+        return tuple(_in_scope(layout, scope, normalized) for layout in spec)
+    return _in_scope(spec, scope, normalized)
+
+
+def _in_scope(layout: Layout, scope: str | None, normalized: bool | None) -> Layout:
+    scope = scope or layout.scope
+    if normalized is None:
+        normalized = layout.normalized and scope != GLOBAL
+    return layout_of(layout.shape, layout.dtype, scope, 0, normalized)
 
 
 def end_to_end(allocator: Allocator, dense: Iterable[Layout]) -> tuple[list[Layout], int]:

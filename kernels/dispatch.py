@@ -10,10 +10,15 @@ import pyopencl as cl
 
 from memruntime import driver
 from memruntime.device import Device
+from memruntime.dtypes import DType
+from memruntime.errors import DTypeError
 from memruntime.memory import locate
 from memruntime.storage import BUFFER, IMAGE, READ, REPLACE, Access, View
 
 _STARTS = struct.Struct("2q")
+_C_TYPES = {"i1": "char", "i2": "short", "i4": "int", "i8": "long"}
+_C_TYPES |= {f"u{code[1]}": f"u{name}" for code, name in _C_TYPES.items()}
+_C_TYPES |= {"f2": "half", "f4": "float", "f8": "double"}
 
 
 class _Translated:
@@ -39,6 +44,16 @@ class Function(NamedTuple):
     file: Path
     name: str
     cpu_run: int
+
+
+def c_type(dtype: DType, device: Device, user: str) -> str:
+    """OpenCL's name for a real number type."""
+    name = _C_TYPES.get(f"{dtype.kind}{dtype.itemsize}")
+    if name is None:
+        raise DTypeError(f"{user} takes integers and floats, not {dtype}; .view() it as one")
+    if name == "double" and not device.cl.double_fp_config:
+        raise DTypeError(f"{user}: {device.name} has no float64 arithmetic; use float32")
+    return name
 
 
 def gpu_group(device: Device) -> int:

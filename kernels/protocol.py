@@ -99,6 +99,16 @@ def as_list(values: Any) -> list[Any]:
     return list(values) if isinstance(values, (list, tuple)) else [values]
 
 
+def is_dense(layout: Layout) -> bool:
+    return layout.contiguous and layout.offset % layout.dtype.itemsize == 0
+
+
+def only_input(kernel: Kernel, inputs: list[Spec]) -> Spec:
+    if len(inputs) != 1:
+        raise ArgumentError(f"{kernel} takes one input, not {len(inputs)}; make several a Batch")
+    return inputs[0]
+
+
 def requirements_of(
     kernel: Kernel,
     context: KernelContext,
@@ -184,7 +194,7 @@ def _form(spec: Spec) -> str:
 def _is_writable_in_place(output: Operand, inputs: list[Operand], outputs: list[Operand]) -> bool:
     storage, written = output.storage, layouts(output.layout)
     others = inputs + [each for each in outputs if each is not output]
-    return all(layout.contiguous for layout in written) and not any(
+    return all(map(is_dense, written)) and not any(
         share_bytes(layout, sample.layout)
         for other in others
         if storage._shares_memory_with(other.storage)

@@ -33,21 +33,34 @@ from memruntime.tensor import BufferView, Tensor, TextureView
 
 if TYPE_CHECKING:
     from memruntime.kernels.batch import Batch
+    from memruntime.kernels.cast import cast
     from memruntime.kernels.checker import check_kernel
+    from memruntime.kernels.compiled import CompiledGraph
     from memruntime.kernels.concat import concat
     from memruntime.kernels.context import KernelContext
+    from memruntime.kernels.graph import Graph
+    from memruntime.kernels.packing import pack, unpack
+    from memruntime.kernels.pending import PendingRun
     from memruntime.kernels.protocol import Kernel, Requirements
+    from memruntime.kernels.resize import resize
     from memruntime.program import Program
 
 # Loaded at first use, to keep the import quick.
 _LAZY = {
     "Batch": "memruntime.kernels.batch",
+    "CompiledGraph": "memruntime.kernels.compiled",
+    "Graph": "memruntime.kernels.graph",
     "Kernel": "memruntime.kernels.protocol",
     "KernelContext": "memruntime.kernels.context",
+    "PendingRun": "memruntime.kernels.pending",
     "Program": "memruntime.program",
     "Requirements": "memruntime.kernels.protocol",
+    "cast": "memruntime.kernels.cast",
     "check_kernel": "memruntime.kernels.checker",
     "concat": "memruntime.kernels.concat",
+    "pack": "memruntime.kernels.packing",
+    "resize": "memruntime.kernels.resize",
+    "unpack": "memruntime.kernels.packing",
 }
 
 __all__ = [
@@ -60,12 +73,14 @@ __all__ = [
     "Batch",
     "BufferView",
     "BuildError",
+    "CompiledGraph",
     "CorruptionError",
     "DTypeError",
     "DeviceError",
     "Error",
     "ExportError",
     "FileError",
+    "Graph",
     "IndexingError",
     "Kernel",
     "KernelContext",
@@ -74,6 +89,7 @@ __all__ = [
     "LeakWarning",
     "MemoryManager",
     "OutOfMemoryError",
+    "PendingRun",
     "Program",
     "Requirements",
     "StateError",
@@ -81,11 +97,15 @@ __all__ = [
     "Storage",
     "Tensor",
     "TextureView",
+    "cast",
     "check_kernel",
     "concat",
     "copy",
     "default_manager",
     "devices",
+    "pack",
+    "resize",
+    "unpack",
 ]
 
 

@@ -1,0 +1,121 @@
+"""Memory for a schedule: buffers in one arena by lifetime, and images shared by shape and lifetime."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable
+
+from memruntime.allocator import Allocator
+from memruntime.allocators.blocks import Block
+from memruntime.allocators.planner import plan
+from memruntime.coherence import Tracker
+from memruntime.errors import StateError
+from memruntime.kernels.batch import Batch, Operand, allocate, end_to_end, layouts
+from memruntime.kernels.schedule import Step, Value
+from memruntime.storage import Storage
+
+Lifetimes = dict[Value, tuple[int, int]]
+
+
+class Plot(Storage):
+    """Part of the arena as a Storage of its own, so that tensors on it take every fast path."""
+
+    __slots__ = ("_arena", "_unsettled")
+
+    def __init__(self, arena: Storage, offset: int, nbytes: int, unsettled: list[Plot]) -> None:
+        whole = arena._block
+        assert whole is not None
+        block = Block(nbytes, 0, nbytes, whole.slab, whole.offset + offset, nbytes)
+        super().__init__(arena.allocator, nbytes, block)
+        self._arena = arena
+        self._unsettled = unsettled
+
+    def __del__(self) -> None:
+        """The bytes go back to the pool with the arena."""
+
+    def release(self) -> None:
+        raise StateError("this tensor belongs to a compiled graph; close() that to free it")
+
+    def _tracked(self) -> Tracker:
+        if self._tracker is None:
+            tracker = super()._tracked()
+            tracker.owns_block = False
+            tracker.foreign.append(self._arena)
+            self._unsettled.append(self)
+        return super()._tracked()
+
+    def settle(self) -> None:
+        """Be plain bytes again, after a kernel made a texture or an export of them."""
+        with self.allocator.device.lock:
+            tracker = self._tracked()
+            tracker.begin()
+            try:
+                tracker.prepare(0, self.nbytes, None, write=True)
+            finally:
+                tracker.end()
+            self._block, self._tracker = tracker.block, None
+
+
+class Arena:
+    """`operands` has a tensor or batch for each value. Settle the `unsettled` after each step."""
+
+    def __init__(self, allocator: Allocator, steps: list[Step]) -> None:
+        self.unsettled: list[Plot] = []
+        self.operands: dict[Value, Operand] = {}
+        self._allocator = allocator
+        lifetimes = _lifetimes(steps)
+        buffers = {value: span for value, span in lifetimes.items() if value.is_buffer}
+        self._share_images(
+            {value: span for value, span in lifetimes.items() if not value.is_buffer}
+        )
+        placed = plan(
+            [first for first, _ in buffers.values()],
+            [last + 1 for _, last in buffers.values()],
+            [end_to_end(allocator, layouts(value.spec))[1] for value in buffers],
+            alignment=allocator.device.memory.block_alignment,
+        )
+        self.storage = allocator.alloc(placed.height, name="graph arena")
+        offsets = dict(zip(buffers, placed.offsets.tolist(), strict=True))
+        for step in steps:
+            for value in (*step.reads, *step.writes, *step.scratch):
+                if value.constant is not None:
+                    self.operands[value] = value.constant
+                elif value not in self.operands:
+                    root, offset = _root(value)
+                    self.operands[value] = self._at(offsets[root] + offset, value)
+
+    def _at(self, offset: int, value: Value) -> Operand:
+        placed, nbytes = end_to_end(self._allocator, layouts(value.spec))
+        if not nbytes:
+            return allocate(self._allocator, value.spec)
+        plot = Plot(self.storage, offset, nbytes, self.unsettled)
+        return Batch(plot, placed) if isinstance(value.spec, tuple) else plot.view_as(value.spec)
+
+    def _share_images(self, lifetimes: Lifetimes) -> None:
+        busy_until: dict[Hashable, dict[Value, int]] = defaultdict(dict)
+        for value, (first, last) in lifetimes.items():
+            alike = busy_until[value.spec]
+            owner = next((other for other, time in alike.items() if time < first), value)
+            alike[owner] = last
+            self.operands[value] = (
+                allocate(self._allocator, value.spec) if owner is value else self.operands[owner]
+            )
+
+
+def _root(value: Value) -> tuple[Value, int]:
+    total = 0
+    while value.inside is not None:
+        value, offset = value.inside
+        total += offset
+    return value, total
+
+
+def _lifetimes(steps: list[Step]) -> Lifetimes:
+    """The first and last step of each value that needs memory of its own, in order of the first."""
+    lifetimes: Lifetimes = {}
+    for time, step in enumerate(steps):
+        for value in (*step.reads, *step.writes, *step.scratch):
+            if value.constant is None:
+                root = _root(value)[0]
+                lifetimes[root] = lifetimes.get(root, (time,))[0], time
+    return lifetimes

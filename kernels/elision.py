@@ -1,0 +1,78 @@
+"""Taking concats out of a schedule, where each input is one run of the output's bytes."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from math import prod
+
+from memruntime.device import Device
+from memruntime.kernels.batch import layouts
+from memruntime.kernels.concat import Concat
+from memruntime.kernels.instructions import Call, Download
+from memruntime.kernels.schedule import Step, Value
+
+_MOST_COPIES = 4  # beyond these, the concat's one launch is cheaper
+
+
+def without_concats(device: Device, steps: list[Step]) -> list[Step]:
+    """Producers write straight into a concat's output.
+
+    If that only goes to the host, and in large parts, each part is downloaded as soon as it is
+    written, and the whole is never on the device.
+    """
+    readers: dict[Value, list[Step]] = defaultdict(list)
+    writers = {value: step for step in steps for value in step.writes}
+    for step in steps:
+        for value in step.reads:
+            readers[value].append(step)
+    instead = {step: [step] for step in steps}
+    for step in steps:
+        parts = list(_parts(step))
+        if not parts:
+            continue
+        whole = step.writes[0]
+        download = _only_download(readers[whole])
+        if download and layouts(whole.spec)[0].nbytes >= len(parts) * device.paths.pooled_bytes:
+            instead[step], instead[download] = [], []
+            for value, _, key in parts:
+                instead[writers[value]].append(Step(download.instruction, [value], part=key))
+            continue
+        homes: dict[Value, tuple[Value, int]] = {}
+        copies = []
+        for value, offset, key in parts:
+            free = value.is_buffer and value.constant is None and value.inside is None
+            if free and value not in homes and offset % device.memory.block_alignment == 0:
+                homes[value] = whole, offset
+            else:
+                copies.append(Step(step.instruction, [value], [whole], part=key))
+        if homes and len(copies) <= _MOST_COPIES:
+            instead[step] = copies
+            for value, home in homes.items():
+                value.inside = home
+    return [each for step in steps for each in instead[step]]
+
+
+def _parts(step: Step) -> Iterator[tuple[Value, int, tuple[slice, ...]]]:
+    """A concat's inputs that have elements, with their byte offsets and indices in its output."""
+    call = step.instruction
+    if not (isinstance(call, Call) and type(call.kernel) is Concat and step.writes[0].is_buffer):
+        return
+    (whole,) = layouts(step.writes[0].spec)
+    axis = int(call.args[0] if call.args else call.kwargs.get("axis", 0)) % whole.ndim
+    if prod(whole.shape[:axis]) != 1:
+        return
+    start = 0
+    for value in step.reads:
+        (layout,) = layouts(value.spec)
+        stop = start + layout.shape[axis]
+        if layout.size:
+            yield value, start * whole.strides[axis], (*[slice(None)] * axis, slice(start, stop))
+        start = stop
+
+
+def _only_download(readers: list[Step]) -> Step | None:
+    if len(readers) != 1:
+        return None
+    instruction = readers[0].instruction
+    return readers[0] if isinstance(instruction, Download) and instruction.to_host else None

@@ -1,0 +1,143 @@
+"""To and from (N, ceil(C / 4), H, W, 4), the blocked layout that texture kernels use."""
+
+from __future__ import annotations
+
+import struct
+from pathlib import Path
+
+import numpy as np
+
+from memruntime.dtypes import Array
+from memruntime.errors import ArgumentError, DTypeError
+from memruntime.kernels.batch import Spec
+from memruntime.kernels.context import KernelContext
+from memruntime.kernels.dispatch import Function, launch
+from memruntime.kernels.protocol import Kernel, Requirements, only_input
+from memruntime.kernels.staging import as_buffer, filled, scratch_for
+from memruntime.layout import Layout, layout_of
+from memruntime.scopes import GLOBAL
+from memruntime.strides import Shape, integer
+from memruntime.tensor import Tensor
+
+_SOURCE = Path(__file__).with_suffix(".cl")
+_PACK, _UNPACK = (Function(_SOURCE, name, cpu_run=8192) for name in ("pack", "unpack"))
+_PLAN = struct.Struct("4q")
+_BITS = {1: "uchar", 2: "ushort", 4: "uint", 8: "ulong"}
+_TEXTURE = "global.texture"
+
+
+class Pack(Kernel):
+    """`pack(x, order="NCHW")` blocks a rank-4 tensor, and fills the spare channels with zeros."""
+
+    def setup(
+        self,
+        context: KernelContext,
+        inputs: list[Spec],
+        order: str = "NCHW",
+        scope: str = _TEXTURE,
+        normalized: bool = False,
+    ) -> Requirements:
+        source = _checked_input(self, inputs, order, rank=4)
+        count, channels, height, width = _reordered(source.shape, order, "NCHW")
+        shape = count, -(-channels // 4), height, width, 4
+        result = layout_of(shape, source.dtype, scope, 0, normalized)
+        return Requirements(result, scratch_for(source, result))
+
+    def run(
+        self,
+        context: KernelContext,
+        outputs: list[Tensor],
+        inputs: list[Tensor],
+        order: str = "NCHW",
+        scope: str = _TEXTURE,
+        normalized: bool = False,
+    ) -> None:
+        _move(_PACK, context, outputs[0], inputs[0], inputs[0].shape, order)
+
+    @staticmethod
+    def reference(array: Array, order: str = "NCHW") -> Array:
+        planar = array.transpose([order.index(axis) for axis in "NCHW"])
+        count, channels, height, width = planar.shape
+        padded = np.pad(planar, [(0, 0), (0, -channels % 4), (0, 0), (0, 0)])
+        return np.moveaxis(padded.reshape(count, -(-channels // 4), 4, height, width), 2, -1).copy()
+
+
+class Unpack(Kernel):
+    """`unpack(x, channels, order="NCHW")` undoes `pack`."""
+
+    def setup(
+        self,
+        context: KernelContext,
+        inputs: list[Spec],
+        channels: int,
+        order: str = "NCHW",
+        scope: str = GLOBAL,
+    ) -> Requirements:
+        source = _checked_input(self, inputs, order, rank=5)
+        count, blocks, height, width, lanes = source.shape
+        if lanes != 4 or -(-integer(channels, "channels") // 4) != blocks:
+            raise ArgumentError(
+                f"unpack: shape {source.shape} does not hold {channels} channels; "
+                f"they pack to (N, {-(-channels // 4)}, H, W, 4)"
+            )
+        shape = _reordered((count, channels, height, width), "NCHW", order)
+        result = layout_of(shape, source.dtype, scope)
+        return Requirements(result, scratch_for(source, result))
+
+    def run(
+        self,
+        context: KernelContext,
+        outputs: list[Tensor],
+        inputs: list[Tensor],
+        channels: int,
+        order: str = "NCHW",
+        scope: str = GLOBAL,
+    ) -> None:
+        _move(_UNPACK, context, outputs[0], inputs[0], outputs[0].shape, order)
+
+    @staticmethod
+    def reference(array: Array, channels: int, order: str = "NCHW") -> Array:
+        count, blocks, height, width, _ = array.shape
+        planar = np.moveaxis(array, -1, 2).reshape(count, 4 * blocks, height, width)[:, :channels]
+        return planar.transpose(["NCHW".index(axis) for axis in order]).copy()
+
+
+def _reordered(shape: Shape, order: str, wanted: str) -> Shape:
+    return tuple(shape[order.index(axis)] for axis in wanted)
+
+
+def _checked_input(kernel: Kernel, inputs: list[Spec], order: str, rank: int) -> Layout:
+    source = only_input(kernel, inputs)
+    if order not in ("NCHW", "NHWC"):
+        raise ArgumentError(f"{kernel}: unknown order {order!r}; use 'NCHW' or 'NHWC'")
+    if isinstance(source, tuple) or source.ndim != rank:
+        found = "a batch" if isinstance(source, tuple) else f"shape {source.shape}"
+        raise ArgumentError(f"{kernel} takes a tensor of rank {rank}, not {found}; reshape it")
+    if source.dtype.itemsize not in _BITS:
+        raise DTypeError(f"{kernel} takes items of 1, 2, 4 or 8 bytes, not {source.dtype}")
+    return source
+
+
+def _move(
+    function: Function,
+    context: KernelContext,
+    result: Tensor,
+    given: Tensor,
+    shape: Shape,
+    order: str,
+) -> None:
+    """`shape` is that of the side that is not blocked."""
+    if not result.size:
+        return
+    count, channels, height, width = _reordered(shape, order, "NCHW")
+    blocks = -(-channels // 4)
+    texels = count * blocks * height * width
+    source, target = filled(as_buffer(context, given), given), as_buffer(context, result)
+    index = "uint" if texels < 1 << 31 else "ulong"
+    options = f"-DT={_BITS[result.dtype.itemsize]} -DINDEX={index} -D{order}"
+    plan = _PLAN.pack(texels, height * width, channels, blocks)
+    launch(function, options, texels, source, target, plan)
+    filled(result, target)
+
+
+pack, unpack = Pack(), Unpack()

@@ -1,0 +1,64 @@
+// Bilinear resizing of a stack of photos into a dense buffer. An item is one pixel of the result.
+// The source is a strided buffer of FROM, or else an image in which the photos lie one below another.
+
+#ifdef FROM_DOUBLE
+#pragma OPENCL EXTENSION cl_khr_fp64 : enable
+#endif
+
+typedef struct {
+    long source_start, target_start, pixels;
+    long photo_step, row_step, column_step, channel_step;  // in a buffer, counting FROM
+    int width, height, columns, rows;                      // before and after
+    int left, top;                                         // of the first photo in an image
+    float scale_x, scale_y;
+} Plan;
+
+#ifdef FROM
+#define SOURCE global const uchar *
+#ifdef FROM_HALF
+#define LOAD(at) vload_half(at, (global const half *)(source + plan.source_start))
+#else
+#define LOAD(at) (float)((global const FROM *)(source + plan.source_start))[at]
+#endif
+#define CHANNEL(x, y, c) (c < CHANNELS ? LOAD(n * plan.photo_step + (y) * plan.row_step + \
+                                              (x) * plan.column_step + c * plan.channel_step) : 0)
+#define TAP(x, y) (float4)(CHANNEL(x, y, 0), CHANNEL(x, y, 1), CHANNEL(x, y, 2), CHANNEL(x, y, 3))
+#else
+#define SOURCE read_only image2d_t
+#define TAP(x, y) read_imagef(source, (int2)(plan.left + (x), plan.top + (int)n * plan.height + (y)))
+constant sampler_t LINEAR = CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_CLAMP_TO_EDGE | CLK_FILTER_LINEAR;
+#endif
+
+float centre(int at, float scale, int length) {
+    const float place = (at + 0.5f) * scale - 0.5f, last = length - 1;
+    return place < 0 ? 0 : place > last ? last : place;
+}
+
+kernel void resize(SOURCE source, global uchar *target, const Plan plan) {
+    const long first = get_global_id(0) * RUN, line = first / plan.columns;
+    long n = line / plan.rows;
+    int row = line - n * plan.rows, column = first - line * plan.columns;
+    global float *restrict to = (global float *)(target + plan.target_start) + first * CHANNELS;
+    for (int left = min((long)RUN, plan.pixels - first); left > 0; column = 0) {
+        const float y = centre(row, plan.scale_y, plan.height);
+        const int stop = min(plan.columns, column + left);
+        for (left -= stop - column; column < stop; column++, to += CHANNELS) {
+            const float x = centre(column, plan.scale_x, plan.width);
+#ifdef FILTER
+            const float2 corner = (float2)(plan.left + 0.5f, plan.top + n * plan.height + 0.5f);
+            const float4 value = read_imagef(source, LINEAR, corner + (float2)(x, y));
+#else
+            const int x0 = x, x1 = min(x0 + 1, plan.width - 1);
+            const int y0 = y, y1 = min(y0 + 1, plan.height - 1);
+            const float across = x - x0, down = y - y0;
+            const float4 value = (TAP(x0, y0) * (1 - across) + TAP(x1, y0) * across) * (1 - down) +
+                                 (TAP(x0, y1) * (1 - across) + TAP(x1, y1) * across) * down;
+#endif
+            to[0] = value.x;
+            if (CHANNELS > 1) to[1] = value.y;
+            if (CHANNELS > 2) to[2] = value.z;
+            if (CHANNELS > 3) to[3] = value.w;
+        }
+        if (++row == plan.rows) row = 0, n++;
+    }
+}

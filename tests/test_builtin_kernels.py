@@ -1,0 +1,144 @@
+import numpy as np
+import pytest
+from oracle import TEXTURE, assert_same, random_bits, random_values, read_by_kernel
+
+import memruntime as mr
+
+FILTER_ERROR = 1 / 128  # of the range: GPUs filter with 8-bit weights
+
+
+@pytest.fixture(params=["", "gpu,eager"], ids=["default", "gpu"])
+def each_manager(request, managers):
+    return managers(request.param)
+
+
+@pytest.mark.parametrize("order", ["NCHW", "NHWC"])
+@pytest.mark.parametrize(("dtype", "scope"), [("float32", TEXTURE), ("uint8", "global")])
+def test_packing_for_any_channel_count(each_manager, order, dtype, scope):
+    rng = np.random.default_rng(0)
+    for channels in (0, 1, 3, 4, 5, 10):
+        sizes = {"N": 2, "C": channels, "H": 3, "W": 5}
+        data = random_bits(rng, [sizes[axis] for axis in order], dtype)
+        packed = mr.pack(each_manager.asarray(data), order, scope)
+        blocked = mr.pack.reference(data, order)
+        assert packed.scope == scope
+        assert_same(packed.numpy(), blocked)
+        assert_same(mr.unpack(packed, channels, order).numpy(), data)
+        assert_same(mr.unpack.reference(blocked, channels, order), data)
+
+
+def test_a_kernel_finds_channel_c_in_block_c_over_4(manager):
+    data = random_values(np.random.default_rng(1), (2, 37, 41, 6), "float32")
+    texture = mr.pack(manager.asarray(data).transpose(0, 3, 1, 2))
+    found = read_by_kernel(texture)
+    assert_same(found[:, 1, :, :, 1], data[..., 5])
+    assert not found[:, 1, :, :, 2:].any()
+    assert_same(mr.unpack(texture, 6, "NHWC").numpy(), data)
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "scale", "bias"),
+    [
+        ("uint8", "float32", (0.5, 1 / 255, -3), (1, 2, 0.1)),
+        ("float32", "uint8", 25.5, 0.5),
+        ("float32", "float16", 1, 0),
+        ("float16", "int16", 700, 0),
+        ("int64", "int32", 1, 0),
+        ("int32", "float64", 0.1, 7),
+    ],
+)
+def test_cast(each_manager, source, target, scale, bias):
+    rng = np.random.default_rng(2)
+    for shape in [(1, 3), (2, 3), (7, 11, 3), (0, 3)]:
+        data = random_values(rng, shape, source)
+        result = mr.cast(each_manager.asarray(data), target, scale, bias)
+        assert_same(result.numpy(), mr.cast.reference(data, target, scale, bias))
+
+
+def test_cast_rounds_to_even_saturates_and_makes_nan_zero(manager):
+    data = np.array([0.5, 1.5, 2.5, -1, 300, np.inf, -np.inf, np.nan, np.nan], "float32") / 2
+    expected = np.array([0, 2, 2, 0, 255, 255, 0, 0, 0], "uint8")
+    assert_same(mr.cast(manager.asarray(data), "uint8", 2).numpy(), expected)
+    assert_same(mr.cast.reference(data, "uint8", 2), expected)
+
+
+def test_cast_of_views_textures_and_batches(each_manager):
+    rng = np.random.default_rng(3)
+    arrays = [random_bits(rng, shape, "uint8") for shape in [(4, 6, 3), (95, 90, 3), (1, 2, 3)]]
+    expected = [mr.cast.reference(array, "float32", (1, 2, 3)) for array in arrays]
+    batch = mr.Batch.from_arrays(each_manager, arrays, TEXTURE)
+    for found, wanted in zip(mr.cast(batch, "float32", (1, 2, 3)).numpy(), expected, strict=True):
+        assert_same(found, wanted)
+    texture = mr.cast(batch[0][::-1, ::2], "float32", (1, 2, 3), scope=TEXTURE)
+    assert_same(read_by_kernel(texture), expected[0][::-1, ::2])
+
+
+def assert_resized(result, data, size, normalized=False):
+    expected = mr.resize.reference(data, size, normalized)
+    assert (result.shape, result.dtype) == (expected.shape, np.float32)
+    span = 1 if normalized else float(data.max()) - float(data.min())
+    exact = result.manager.device.host_unified_memory
+    error = span * (1e-4 if exact else FILTER_ERROR) + 1e-6
+    np.testing.assert_allclose(result.numpy(), expected, rtol=0, atol=error)
+
+
+def test_the_resize_reference_on_known_values():
+    assert mr.resize.reference(np.array([[0, 4]]), (1, 4)).tolist() == [[0, 1, 3, 4]]
+    assert mr.resize.reference(np.array([[0], [2], [4], [8]]), (2, 1)).tolist() == [[1], [6]]
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "scope"),
+    [
+        ((9, 14, 3), "uint8", TEXTURE),
+        ((9, 14), "float32", TEXTURE),
+        ((3, 5, 7, 4), "float16", TEXTURE),
+        ((3, 5, 7, 4), "float16", "global.texture-weight"),
+        ((2, 9, 14, 3), "uint8", "global"),
+        ((1, 6), "float16", "global"),
+    ],
+)
+def test_resize(each_manager, shape, dtype, scope):
+    data = random_values(np.random.default_rng(4), shape, dtype)
+    normalized = dtype == "uint8" and scope != "global"
+    source = each_manager.asarray(data, scope=scope, normalized=normalized)
+    for size in [(4, 5), (47, 50), (1, 1)]:
+        assert_resized(mr.resize(source, size), data, size, normalized)
+    assert_resized(mr.resize(source, (3, 8), TEXTURE), data, (3, 8), normalized)
+
+
+@pytest.mark.parametrize("scope", ["global", TEXTURE])
+def test_resizing_a_crop_reads_nothing_around_it(manager, scope):
+    data = np.full((9, 12, 4), np.nan, "float32")
+    data[2:7, 3:9] = random_values(np.random.default_rng(5), (5, 6, 4), "float32")
+    source = manager.asarray(data, scope=scope)
+    for key in np.s_[2:7, 3:9], np.s_[6:1:-2, 3:9]:
+        assert_resized(mr.resize(source[key], (11, 13)), data[key], (11, 13))
+
+
+def test_resizing_a_batch_stacks_it(each_manager):
+    rng = np.random.default_rng(6)
+    photos = [random_bits(rng, shape, "uint8") for shape in [(5, 9, 3), (12, 4, 3)]]
+    stacked = mr.resize(mr.Batch.from_arrays(each_manager, photos, TEXTURE, True), (6, 7))
+    for result, photo in zip(stacked, photos, strict=True):
+        assert_resized(result, photo, (6, 7), normalized=True)
+
+
+def test_refusals_name_their_cause(manager):
+    photo, blocked = manager.empty((4, 5, 3)), manager.empty((1, 2, 3, 3, 4))
+    for call, message in [
+        (lambda: mr.resize(manager.empty((4, 4), "uint8", TEXTURE), (2, 2)), "normalized=True"),
+        (lambda: mr.resize(photo, (0, 2)), "height, width"),
+        (lambda: mr.resize(manager.empty((3, 4, 5)), (2, 2)), "1 to 4 channels"),
+        (lambda: mr.resize(manager.empty(()), (2, 2)), r"not shape \(\)"),
+        (lambda: mr.resize([photo, photo], (2, 2)), "Batch"),
+        (lambda: mr.resize(mr.Batch.empty(manager, [(2, 2, 3), (2, 2)]), (2, 2)), "same channels"),
+        (lambda: mr.cast(photo, "complex64"), "integers and floats"),
+        (lambda: mr.cast(photo, "float32", (1, 2)), "last axis"),
+        (lambda: mr.cast(photo, "float32", "big"), "must be numbers"),
+        (lambda: mr.pack(photo), "rank 4"),
+        (lambda: mr.pack(blocked[0], "CHWN"), "NHWC"),
+        (lambda: mr.unpack(blocked, 9), "does not hold 9 channels"),
+    ]:
+        with pytest.raises(mr.Error, match=message):
+            call()
