@@ -7,6 +7,7 @@ import gc
 import math
 import re
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
@@ -142,7 +143,8 @@ def _run(bench: Workbench, rows: Sequence[Row], max_size: int, seconds: float) -
             task = bar.add_task("", total=len(rows))
             for done, row in enumerate(rows):
                 bar.update(task, completed=done, description=row.name, refresh=True)
-                with contextlib.redirect_stdout(sys.stderr):
+                with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
+                    warnings.simplefilter("ignore", cl.CompilerWarning)  # Intel logs every build
                     result = run_row(bench, row, max_size, seconds)
                 yield result
     finally:

@@ -11,7 +11,9 @@ from memruntime.tools.benchmarks import (
     concats,
     copies,
     fills,
+    graphs,
     launches,
+    operators,
     startup,
     strided,
     transfers,
@@ -19,7 +21,19 @@ from memruntime.tools.benchmarks import (
 )
 from memruntime.tools.benchmarks.rows import Row
 
-_JOBS = allocation, views, transfers, copies, strided, fills, launches, concats, startup
+_JOBS = (
+    allocation,
+    views,
+    transfers,
+    copies,
+    strided,
+    fills,
+    launches,
+    concats,
+    operators,
+    graphs,
+    startup,
+)
 ROWS: list[Row] = [row for job in _JOBS for row in job.ROWS]
 
 

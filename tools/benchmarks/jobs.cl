@@ -6,6 +6,10 @@ kernel void scale(global const float *source, global float *destination, float f
     if (i < count) destination[i] = source[i] * factor;
 }
 
+kernel void twice(global const float *source, global float *destination) {
+    destination[get_global_id(0)] = source[get_global_id(0)] * 2;
+}
+
 kernel void gather(global const float *source, global float *destination, int start, int step) {
     int i = get_global_id(0);
     destination[i] = source[start + i * step];
@@ -13,6 +17,11 @@ kernel void gather(global const float *source, global float *destination, int st
 
 kernel void scatter_value(global float *destination, float value, int step) {
     destination[get_global_id(0) * step] = value;
+}
+
+kernel void to_float(global const uchar *source, global float *destination, float factor, float bias) {
+    int i = get_global_id(0);
+    destination[i] = source[i] * factor + bias;
 }
 
 #define TILE 16
@@ -64,6 +73,35 @@ kernel void rgb_from_image(read_only image2d_t source, global uchar *destination
 kernel void first_channel(read_only image2d_t source, global float *destination) {
     int2 at = (int2)(get_global_id(0), get_global_id(1));
     destination[at.y * get_global_size(0) + at.x] = read_imagef(source, at).x;
+}
+
+kernel void pack(global const float *planes, write_only image2d_t blocked, int channels, int height) {
+    int x = get_global_id(0), row = get_global_id(1), width = get_global_size(0);
+    int first = row / height * 4, remaining = channels - first, plane = height * width;
+    global const float *at = planes + first * plane + row % height * width + x;
+    float4 texel = (float4)(at[0], remaining > 1 ? at[plane] : 0, remaining > 2 ? at[2 * plane] : 0,
+                            remaining > 3 ? at[3 * plane] : 0);
+    write_imagef(blocked, (int2)(x, row), texel);
+}
+
+kernel void unpack(read_only image2d_t blocked, global float *planes, int channels, int height) {
+    int x = get_global_id(0), row = get_global_id(1), width = get_global_size(0);
+    int first = row / height * 4, remaining = channels - first, plane = height * width;
+    global float *at = planes + first * plane + row % height * width + x;
+    float4 texel = read_imagef(blocked, (int2)(x, row));
+    at[0] = texel.x;
+    if (remaining > 1) at[plane] = texel.y;
+    if (remaining > 2) at[2 * plane] = texel.z;
+    if (remaining > 3) at[3 * plane] = texel.w;
+}
+
+constant sampler_t BILINEAR = CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_CLAMP_TO_EDGE | CLK_FILTER_LINEAR;
+
+kernel void resize_rgb(read_only image2d_t photo, global float *destination) {
+    int x = get_global_id(0), y = get_global_id(1), width = get_global_size(0);
+    float2 step = convert_float2(get_image_dim(photo)) / (float2)(width, get_global_size(1));
+    float4 pixel = read_imagef(photo, BILINEAR, (float2)(x + 0.5f, y + 0.5f) * step);
+    vstore3(pixel.xyz, y * width + x, destination);
 }
 
 #endif

@@ -24,6 +24,7 @@ class Load:
     shape: Shape
     dtype: str = "float32"
     scope: str = GLOBAL
+    normalized: bool = False
 
     @cached_property
     def nbytes(self) -> int:
@@ -39,6 +40,9 @@ class Load:
 
     def in_scope(self, scope: str) -> Load:
         return dataclasses.replace(self, scope=scope)
+
+    def as_normalized(self) -> Load:
+        return dataclasses.replace(self, normalized=True)
 
     def with_shape(self, shape: Shape) -> Load:
         return dataclasses.replace(self, shape=shape)

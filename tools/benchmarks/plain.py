@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from importlib import resources
 from typing import Any
 
@@ -32,11 +31,7 @@ class Plain:
 
     @functools.cached_property
     def _program(self) -> Any:
-        with warnings.catch_warnings():
-            warnings.simplefilter(
-                "ignore", cl.CompilerWarning
-            )  # Intel's compiler logs its successes
-            return cl.Program(self.context, kernel_source()).build()
+        return cl.Program(self.context, kernel_source()).build()
 
     def kernel(self, name: str, *scalar_types: Any) -> Any:
         """`scalar_types` are those of the last parameters; the others are memory."""
@@ -88,7 +83,7 @@ class PlainImage(PlainBuffer):
         height, width, *channels = self.load.shape
         self.extent = width, height
         self.is_padded = channels == [3]
-        format = image_format(bool(channels), self.load.dtype)
+        format = image_format(bool(channels), self.load.dtype, self.load.normalized)
         return cl.create_image(plain.context, cl.mem_flags.READ_WRITE, format, self.extent)
 
     @functools.cached_property
@@ -113,9 +108,10 @@ class PlainImage(PlainBuffer):
 
 
 @functools.cache
-def image_format(has_colour: bool, dtype: str) -> Any:
+def image_format(has_colour: bool, dtype: str, normalized: bool = False) -> Any:
     order = cl.channel_order.RGBA if has_colour else cl.channel_order.R
-    return cl.ImageFormat(order, getattr(cl.channel_type, _CHANNEL_TYPES[dtype]))
+    name = "UNORM_INT8" if normalized else _CHANNEL_TYPES[dtype]
+    return cl.ImageFormat(order, getattr(cl.channel_type, name))
 
 
 def _copy_rgb(destination: Array, source: Array) -> Array:

@@ -76,7 +76,7 @@ class Workbench:
         return self._noise[start : start + load.nbytes].view(load.dtype).reshape(load.shape)
 
     def empty(self, load: Load) -> Tensor:
-        return self.manager.empty(load.shape, load.dtype, load.scope)
+        return self.manager.empty(load.shape, load.dtype, load.scope, load.normalized)
 
     def holding(self, load: Load, host: Array) -> Tensor:
         return self.empty(load).copy_from(host)
