@@ -159,7 +159,10 @@ class Tracker:
         if not forking.inherited():
             for exposure in self.exposures:
                 if exposure.queue is not None:
-                    join_queues(device.queue, exposure.queue)
+                    try:
+                        join_queues(device.queue, exposure.queue)
+                    except cl.Error:
+                        exposure.queue.finish()
         if self.foreign:  # they may own host memory that queued commands use
             device.parking.park(self.foreign)
         for mirror in self._by_key.values():

@@ -114,4 +114,4 @@ class Debugger:
             driver.write_image(queue, block.slab.memory, (0, 0), shape[2:], data)  # type: ignore[index]
         elif block.length:
             buffer, start = locate(block)
-            driver.fill_buffer(queue, buffer, np.uint8(pattern), start, block.length)
+            driver.fill_range(queue, buffer, bytes([pattern]), start, block.length)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
+from math import gcd
 from typing import Any
 
 import pyopencl as cl
@@ -26,7 +27,6 @@ read_buffer = _cl._enqueue_read_buffer
 write_buffer = _cl._enqueue_write_buffer
 copy_buffer = _cl._enqueue_copy_buffer
 fill_buffer = _cl._enqueue_fill_buffer
-map_buffer = _cl.enqueue_map_buffer
 read_image = _cl._enqueue_read_image
 write_image = _cl._enqueue_write_image
 copy_image = _cl._enqueue_copy_image
@@ -42,18 +42,23 @@ launch = _cl.enqueue_nd_range_kernel
 # `Kernel.set_arg` finds out that it holds bytes by catching four C++ exceptions, which takes 10 µs.
 set_bytes = _cl.Kernel._set_arg_buf
 
+# NVIDIA silently cuts the count of a fill, and the buffer offset of an image copy, to 32 bits.
+SAFE_BYTES = 1 << 31
+
+_LONG_PATTERN = 16
 _MEMORY_CODES = (
     cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
     cl.status_code.OUT_OF_HOST_MEMORY,
 )
 
 
+def code_of(error: cl.Error) -> int | None:
+    return getattr(error, "code", None)  # it has none if it was made from a plain message
+
+
 def translate(error: cl.Error, allocating: bool = False) -> Error:
     """OUT_OF_RESOURCES means no memory from an allocation, and usually a kernel's fault elsewhere."""
-    try:
-        code = error.code
-    except AttributeError:  # made from a plain message
-        code = None
+    code = code_of(error)
     refusals = (cl.status_code.OUT_OF_RESOURCES, cl.status_code.INVALID_BUFFER_SIZE)
     if (
         isinstance(error, cl.MemoryError)
@@ -62,6 +67,16 @@ def translate(error: cl.Error, allocating: bool = False) -> Error:
     ):
         return OutOfMemoryError(f"the driver refused ({error})")
     return DeviceError(f"the OpenCL driver failed: {error}")
+
+
+def fill_range(
+    queue: cl.CommandQueue, buffer: Any, pattern: bytes, start: int, nbytes: int
+) -> None:
+    """`start` and `nbytes` are multiples of the pattern's size, which is a power of two."""
+    # Drivers write one pattern at a time, so a longer one is faster.
+    pattern *= max(1, gcd(_LONG_PATTERN, start, nbytes) // len(pattern))
+    for done in range(0, nbytes, SAFE_BYTES):
+        fill_buffer(queue, buffer, pattern, start + done, min(SAFE_BYTES, nbytes - done))
 
 
 def build(program: Any, options: str, device: cl.Device) -> None:

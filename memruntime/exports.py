@@ -17,7 +17,7 @@ from memruntime.dtypes import BYTE, Array
 from memruntime.errors import ArgumentError, ExportError
 from memruntime.memory import handle_of
 from memruntime.scopes import GLOBAL
-from memruntime.storage import BUFFER, IMAGE, READ, UPDATE, Access, View
+from memruntime.storage import BUFFER, IMAGE, READ, Access, View
 
 if TYPE_CHECKING:
     import pyopencl.array
@@ -73,21 +73,24 @@ def raw_handle(view: View, queue: cl.CommandQueue | None) -> Iterator[Any]:
         raise ExportError("an empty tensor has no buffer or image; check .size first")
     shown = view if lies_in_place(view) else dense_stand_in(view)
     layout = shown.layout
-    with exclusive(shown) as tracker, Access(shown, READ, _side(shown)) as access:
-        inner = handle_for(access, shown)
-        lease = Lease(tracker, inner, shown._claim)
-        exposure = Exposure(lambda: lease, layout.start, layout.stop, access.mirror, other)
-        handle = _leased(inner, lease)
-        tracker.expose(exposure)
+    exposure = Exposure(lambda: True, layout.start, layout.stop, None, other)
+    try:
+        with exclusive(shown) as tracker, Access(shown, READ, _side(shown)) as access:
+            inner = handle_for(access, shown)
+            handle = _leased(inner, Lease(tracker, inner, shown._claim))
+            exposure.mirror = access.mirror
+            tracker.expose(exposure)
+    except BaseException:
+        exposure.alive = lambda: None
+        raise
     try:
         yield handle
     finally:
         exposure.alive = lambda: None
-        if not device.refusal:
-            with device.lock:
-                tracker.begin()  # takes note of what was written, and forgets the exposure
-                tracker.end()
-            if shown is not view and not view.storage.released and not _is_read_only(view):
+        if not (device.refusal or view.storage.released):
+            with exclusive(shown):  # takes note of what was written, and forgets the exposure
+                pass
+            if shown is not view and not _is_read_only(view):
                 copying.copy(view, shown)
 
 
@@ -139,8 +142,8 @@ def mapping(view: View, mode: str) -> Iterator[Array]:
         tracker.mapped = False
         if writes and not device.refusal and not view.storage.released:
             if direct:
-                with Access(view, UPDATE, BUFFER):
-                    pass
+                with exclusive(view):
+                    tracker.wrote(layout.start, layout.stop, None)
             else:
                 copying.copy(view, array)
 

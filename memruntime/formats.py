@@ -82,7 +82,7 @@ class Format:
 
 
 class Formats:
-    """Picks the narrowest format that the driver lists and that holds a texel when tried."""
+    """Picks the narrowest format that holds a texel when tried."""
 
     def __init__(
         self,
@@ -119,38 +119,37 @@ class Formats:
         what = "images"
         if self._enabled:
             what = f"working image format for {channels}-channel {dtype}"
-            for stored in _ORDERS:
-                if stored >= channels:
-                    candidate = Format.of(dtype, normalized, channels, stored)
-                    if not _is_known_wrong(device, candidate) and self._works(candidate):
-                        return candidate
+            candidates = [
+                Format.of(dtype, normalized, channels, n) for n in _ORDERS if n >= channels
+            ]
+            # Unlisted formats come last: NVIDIA leaves out RGBA SNORM_INT8, which works.
+            for candidate in sorted(candidates, key=self._is_unlisted):
+                if not _is_known_wrong(device, candidate) and self._works(candidate):
+                    return candidate
         raise DeviceError(
             f"textures are not available: {describe(device)} has no {what}; use scope='global'"
         )
 
+    def _is_unlisted(self, candidate: Format) -> bool:
+        listed = cl.get_supported_image_formats(
+            self._queue.context, cl.mem_flags.READ_WRITE, cl.mem_object_type.IMAGE2D
+        )
+        return cl.ImageFormat(candidate.order, candidate.type) not in listed
+
     def _works(self, candidate: Format) -> bool:
-        try:
-            listed = cl.get_supported_image_formats(
-                self._queue.context, cl.mem_flags.READ_WRITE, cl.mem_object_type.IMAGE2D
-            )
-            if cl.ImageFormat(candidate.order, candidate.type) not in listed:
-                return False
-            image = self._create(candidate.order, candidate.type, 1, 1)
-        except cl.LogicError:
-            return False
-        except cl.RuntimeError as error:
-            if error.code == cl.status_code.IMAGE_FORMAT_NOT_SUPPORTED:
-                return False
-            raise
-        # A queue of its own, so that the test does not wait for the caller's work.
-        queue = cl.CommandQueue(self._queue.context, self._queue.device)
         sent = np.arange(1, 1 + candidate.stored_texel_bytes, dtype=np.uint8)
         received = np.zeros_like(sent)
+        # A queue of its own, so that the test does not wait for the caller's work.
+        queue = cl.CommandQueue(self._queue.context, self._queue.device)
         try:
+            image = self._create(candidate.order, candidate.type, 1, 1)
             driver.write_image(queue, image, (0, 0), (1, 1), sent)
             driver.read_image(queue, image, (0, 0), (1, 1), received)
-        except cl.LogicError:
-            return False
+        except cl.Error as error:
+            unsupported = driver.code_of(error) == cl.status_code.IMAGE_FORMAT_NOT_SUPPORTED
+            if unsupported or isinstance(error, cl.LogicError):
+                return False
+            raise
         return bool((sent == received).all())
 
 

@@ -15,12 +15,13 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from memruntime import driver, forking
+from memruntime import forking
 from memruntime.allocators.budget import Budget
 from memruntime.allocators.pooled import PooledPool
 from memruntime.device import Device
-from memruntime.dtypes import BYTE, Array, DType
+from memruntime.dtypes import Array, DType
 from memruntime.errors import OutOfMemoryError
+from memruntime.pinning import Pinner, root_of
 
 SHARE_OF_RAM = 8
 
@@ -47,7 +48,7 @@ class _HostSlab:
     """Private pages: the driver's own pinned memory would stay shared with the child of a fork."""
 
     def __init__(self, size: int) -> None:
-        self._pin: tuple[Any, Any] | None = None
+        self._pin: Any = None
         try:
             if sys.platform == "win32":
                 self.pages = _Pages(-1, size)
@@ -59,27 +60,22 @@ class _HostSlab:
             with contextlib.suppress(OSError):  # a kernel without them
                 self.pages.madvise(mmap.MADV_HUGEPAGE)
 
-    def pin(self, queue: cl.CommandQueue, owner: object) -> None:
-        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
+    def pin(self, pinner: Pinner, owner: object) -> None:
         try:
-            buffer = driver.create_buffer(queue.context, flags, 0, self.pages)
-            access = cl.map_flags.READ | cl.map_flags.WRITE
-            mapped, _ = driver.map_buffer(queue, buffer, access, 0, (len(self.pages),), BYTE)
+            self._pin = pinner.pin(self.pages)
         except cl.Error as error:
             raise OutOfMemoryError(f"the driver refused to pin memory ({error})") from None
-        self._pin = buffer, mapped
         self.pages.pinned_for = owner
 
     def __del__(self) -> None:
         if self._pin is not None:
             self.pages.pinned_for = None
-            with contextlib.suppress(cl.Error):
-                self._pin[1].base.release().wait()  # the pages must outlast the unmap
 
 
 class HostPool:
     def __init__(self, device: Device) -> None:
         self._device = device
+        self.pinner = Pinner(device.queue) if device.paths.pinned_staging else None
         self._pool: PooledPool | None = None
         self._epoch = object()  # marks the pages that are pinned for this pool
         self._retired: list[PooledPool] = []
@@ -106,10 +102,8 @@ class HostPool:
         return array
 
     def is_pinned(self, array: Array) -> bool:
-        base: Any = array.base
-        while isinstance(base, np.ndarray):
-            base = base.base
-        return isinstance(base, _Pages) and base.pinned_for is self._epoch
+        root = root_of(array)
+        return isinstance(root, _Pages) and root.pinned_for is self._epoch
 
     def trim(self) -> None:
         with self._device.lock:
@@ -138,14 +132,12 @@ class HostPool:
 
     def _open(self) -> PooledPool:
         self.trim()
-        device, epoch = self._device, self._epoch
-        # A queue of its own, so that pinning does not wait for the caller's work.
-        queue = cl.CommandQueue(device.context, device.cl) if device.paths.pinned_staging else None
+        device, epoch, pinner = self._device, self._epoch, self.pinner
 
         def create(size: int, image: Hashable | None) -> _HostSlab:
             slab = _HostSlab(size)
-            if queue is not None:
-                slab.pin(queue, epoch)
+            if pinner is not None:
+                slab.pin(pinner, epoch)
             return slab
 
         self._pool = PooledPool(

@@ -33,6 +33,7 @@ class ImageCopier:
     def __init__(self, device: Device, link: Link, kernels: ImageKernels, scratch: Scratch) -> None:
         self._paths = device.paths
         self._queue = device.queue
+        self._alignment = device.memory.view_alignment
         self._link = link
         self._kernels = kernels
         self._scratch = scratch
@@ -136,15 +137,30 @@ class ImageCopier:
                 ends = (dense[0], image) if inward else (image, dense[0])
                 kernels.launch(name, format, *ends, rect, dense[1])
                 return
-        buffer, start = stored = dense if wide is None else locate(wide)
+        stored = dense if wide is None else locate(wide)
+        if inward and wide is not None:
+            kernels.repack("pad", format, rect, dense, stored)
+        self._by_driver(picture, rect, *stored, inward)
+        if not inward and wide is not None:
+            kernels.repack("unpad", format, rect, stored, dense)
+
+    def _by_driver(
+        self, picture: Picture, rect: Rect, buffer: Any, start: int, inward: bool
+    ) -> None:
+        row_bytes = rect.width * picture.format.stored_texel_bytes
+        nbytes, slack = row_bytes * rect.height, start % self._alignment
+        if start + nbytes > driver.SAFE_BYTES and self._paths.short_offsets:
+            rows = driver.SAFE_BYTES // 2 // row_bytes
+            if rect.height > rows:
+                for done in range(0, nbytes, rows * row_bytes):
+                    band = _band(rect, row_bytes, done, min(rows * row_bytes, nbytes - done))
+                    self._by_driver(picture, band, buffer, start + done, inward)
+                return
+            buffer, start = driver.create_sub_buffer(buffer, start - slack, slack + nbytes), slack
         if inward:
-            if wide is not None:
-                kernels.repack("pad", format, rect, dense, stored)
-            driver.buffer_to_image(self._queue, buffer, image, start, rect[:2], rect[2:])
+            driver.buffer_to_image(self._queue, buffer, picture.image, start, rect[:2], rect[2:])
         else:
-            driver.image_to_buffer(self._queue, image, buffer, rect[:2], rect[2:], start)
-            if wide is not None:
-                kernels.repack("unpad", format, rect, stored, dense)
+            driver.image_to_buffer(self._queue, picture.image, buffer, rect[:2], rect[2:], start)
 
     def _with_host(self, picture: Picture, rect: Rect, data: Array, inward: bool) -> None:
         if not picture.format.padded:

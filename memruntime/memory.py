@@ -13,7 +13,7 @@ import pyopencl as cl
 
 from memruntime import driver
 from memruntime.allocators.blocks import Block
-from memruntime.discovery import is_cpu
+from memruntime.discovery import is_cpu, is_pocl
 from memruntime.dtypes import Array
 from memruntime.parking import Parking
 from memruntime.paths import Paths
@@ -32,18 +32,21 @@ class ImageShape(NamedTuple):
 
 
 class Memory:
-    """A slab's bytes: a `buffer`, or else shared memory that the `host` addresses.
+    """A slab's bytes: in `buffer` from `origin` on, and in `host` too if they are shared.
 
-    Shared slabs have no buffer of their own. Each block gets one over just its bytes, so no two
-    overlap and none is a sub-buffer, which crash PoCL 3 in image copies and slow PoCL 7 down.
+    On PoCL a shared slab has no `buffer`, as sub-buffers crash version 3 in image copies and slow
+    version 7 down. Each block gets a buffer of its own there, over just its bytes.
     """
 
-    __slots__ = ("buffer", "context", "host", "pointer")
+    __slots__ = ("buffer", "context", "host", "origin", "pointer")
 
-    def __init__(self, context: cl.Context, buffer: Any, host: Array | None = None) -> None:
+    def __init__(
+        self, context: cl.Context, buffer: Any, host: Array | None = None, origin: int = 0
+    ) -> None:
         self.context = context
         self.buffer = buffer
         self.host = host
+        self.origin = origin
         self.pointer = buffer if host is None else cl.SVM(host)  # the whole slab, for a kernel
 
 
@@ -51,18 +54,21 @@ def handle_of(block: Block) -> Any:
     """A `cl.Buffer` of exactly the block."""
     if block.handle is None:
         memory, start = block.slab.memory, block.offset
-        if memory.host is None:
-            block.handle = driver.create_sub_buffer(memory.buffer, start, block.length)
-        else:
+        if memory.buffer is None:
             shared = memory.host[start : start + block.length]
             block.handle = driver.create_buffer(memory.context, _OVER_HOST, 0, shared)
+        else:
+            start += memory.origin
+            block.handle = driver.create_sub_buffer(memory.buffer, start, block.length)
     return block.handle
 
 
 def locate(block: Block) -> tuple[Any, int]:
     """A buffer that is no sub-buffer, and the block's offset in it."""
-    buffer = block.slab.memory.buffer
-    return (handle_of(block), 0) if buffer is None else (buffer, block.offset)
+    memory = block.slab.memory
+    if memory.buffer is None:
+        return block.handle or handle_of(block), 0
+    return memory.buffer, memory.origin + block.offset
 
 
 def handle_of_range(block: Block, offset: int, nbytes: int) -> Any:
@@ -80,6 +86,7 @@ class MemoryFactory:
         self._context = queue.context
         self._shared = paths.shared_memory
         device = queue.device
+        self._buffer_per_block = is_pocl(device)
         # Drivers allocate lazily. This flag makes a CPU's fail at once, and migration a GPU's.
         self._on_host = is_cpu(device)
         self._flags = cl.mem_flags.READ_WRITE | self._on_host * cl.mem_flags.ALLOC_HOST_PTR
@@ -101,7 +108,7 @@ class MemoryFactory:
                 assert isinstance(image, ImageShape)
                 return self._committed(self.image(*image))
             if self._shared:
-                return Memory(self._context, None, self._shared_bytes(size))
+                return self._shared_memory(size)
             buffer = driver.create_buffer(self._context, self._flags, size)
             return Memory(self._context, self._committed(buffer))
         except cl.Error as error:
@@ -141,7 +148,7 @@ class MemoryFactory:
             driver.migrate(self._queue, [memory], cl.mem_migration_flags.CONTENT_UNDEFINED)
         return memory
 
-    def _shared_bytes(self, size: int) -> Array:
+    def _shared_memory(self, size: int) -> Memory:
         slack = self.block_alignment - self.view_alignment
         if size + slack > self._queue.device.max_mem_alloc_size:
             slack = 0
@@ -149,7 +156,10 @@ class MemoryFactory:
         allocation = driver.create_svm(self._context, size + slack, 0, _SVM_FLAGS)
         skip = -allocation.svm_ptr % self.block_alignment if slack else 0
         ask_for_huge_pages(allocation.svm_ptr + skip, size)
-        return np.asarray(_SharedBytes(allocation, self._parking))[skip : skip + size]
+        whole, buffer = np.asarray(_SharedBytes(allocation, self._parking)), None
+        if not self._buffer_per_block:
+            buffer = driver.create_buffer(self._context, _OVER_HOST, 0, whole)
+        return Memory(self._context, buffer, whole[skip : skip + size], skip)
 
 
 class _SharedBytes:
@@ -167,8 +177,10 @@ class _SharedBytes:
 def shares_memory_in_parts(context: cl.Context, device: cl.Device) -> bool:
     """Whether a buffer over the middle of an SVM allocation is that memory, both ways.
 
-    OpenCL promises this only for a buffer over its start.
+    OpenCL promises this only for a buffer over its start, and only PoCL is asked for more.
     """
+    if not is_pocl(device):
+        return True
     queue, half = cl.CommandQueue(context, device), 4096
     try:
         allocation = driver.create_svm(context, 2 * half, 0, _SVM_FLAGS)

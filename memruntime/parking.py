@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import deque
+from typing import Any
 
 import pyopencl as cl
 
@@ -17,7 +18,7 @@ class Parking:
     def __init__(self, queue: cl.CommandQueue) -> None:
         self._queue = queue
         self._context = queue.context  # Intel's queue does not retain it
-        self._parked: deque[tuple[cl.Event | None, object]] = deque()
+        self._parked: deque[list[Any]] = deque()  # of [marker, memory]
         self._closed = False
 
     def park(self, memory: object) -> None:
@@ -25,11 +26,11 @@ class Parking:
         if forking.inherited():
             forking.keep_for_ever(memory)
             return
-        marker = None
-        with contextlib.suppress(cl.Error):  # it then stays until the next `finish`
-            marker = driver.marker(self._queue)
+        entry: list[Any] = [None, memory]
+        self._parked.append(entry)
+        with contextlib.suppress(cl.Error):  # with no marker, it stays until the next `finish`
+            entry[0] = driver.marker(self._queue)
             self._queue.flush()
-        self._parked.append((marker, memory))
         if self._closed:
             self.close()
         else:

@@ -24,10 +24,13 @@ class Paths:
     image_kernels: bool  # kernels move data in and out of images, where they prove exact
     gpu_kernels: bool  # copy kernels take an element per work item, and not a tile
     fixed_local_sizes: bool  # the driver compiles again for each work-group size
+    short_offsets: bool  # image copies far into a buffer go through a sub-buffer
     small_bytes: int = 64 * KIB  # up to here the host rearranges data, so nothing is compiled
     pooled_bytes: int = 512 * KIB  # from here results come from pooled host memory
     large_bytes: int = 4 * MIB  # from here threads and image kernels pay
     chunk_bytes: int = 4 * MIB  # of a staged transfer
+    in_place_bytes: int = 48 * MIB  # up to here the caller's own pages are locked; 0: never
+    staging_threads: int = 6  # with fewer cores, they are locked at any size
     band_bytes: int = 2 * MIB  # scratch through which a padded image is filled
 
 
@@ -35,7 +38,8 @@ _PRESETS = {
     "gpu": "shared_memory=0,aliased_images=0,mapped_images=0,"
     "pinned_staging=1,image_kernels=1,gpu_kernels=1",
     "plain": "shared_memory=0,aliased_images=0,mapped_images=0,pinned_staging=0,image_kernels=0",
-    "eager": "small_bytes=0,pooled_bytes=64,large_bytes=256,chunk_bytes=512,band_bytes=512",
+    "eager": "small_bytes=0,pooled_bytes=64,large_bytes=256,chunk_bytes=512,band_bytes=512,"
+    "in_place_bytes=4096,staging_threads=0",
 }
 _NEED_HARDWARE = ("images", "shared_memory", "aliased_images")
 
@@ -52,6 +56,8 @@ def choose_paths(device: cl.Device, overrides: str | None = None) -> Paths:
         image_kernels=discrete,
         gpu_kernels=not is_cpu(device),
         fixed_local_sizes=is_pocl(device) and is_cpu(device),
+        short_offsets=not is_cpu(device),
+        band_bytes=4 * MIB if discrete else 2 * MIB,
     )
     changes = _parse(os.environ.get("MEMRUNTIME_PATHS", "") if overrides is None else overrides)
     for name in _NEED_HARDWARE:
@@ -61,18 +67,18 @@ def choose_paths(device: cl.Device, overrides: str | None = None) -> Paths:
 
 
 def _parse(text: str) -> dict[str, int]:
-    names = [field.name for field in dataclasses.fields(Paths)]
+    kinds = {field.name: field.type for field in dataclasses.fields(Paths)}
     changes: dict[str, int] = {}
     for item in filter(None, text.replace(" ", "").split(",")):
         name, _, value = item.partition("=")
         if item in _PRESETS:
             changes.update(_parse(_PRESETS[item]))
-        elif name in names and value.isdecimal():
-            changes[name] = int(value) if name.endswith("_bytes") else bool(int(value))
+        elif name in kinds and value.isdecimal():
+            changes[name] = bool(int(value)) if kinds[name] == "bool" else int(value)
         else:
             raise ArgumentError(
                 f"unknown path setting {item!r}; use {', '.join(_PRESETS)}, "
-                f"or NAME=NUMBER with one of {', '.join(names)}"
+                f"or NAME=NUMBER with one of {', '.join(kinds)}"
             )
     return changes
 

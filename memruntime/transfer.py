@@ -152,7 +152,7 @@ def fill(target: View, value: Array) -> None:
             buffer, start = locate(access.block)
             start += layout.start
             if start % len(pattern) == 0:
-                driver.fill_buffer(queue, buffer, pattern, start, layout.nbytes)
+                driver.fill_range(queue, buffer, pattern, start, layout.nbytes)
                 return
         with allocator.scratch(value.nbytes) as scratch:
             if value.nbytes in _PATTERN_SIZES:  # unlike an upload, this does not wait for the queue

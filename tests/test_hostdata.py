@@ -6,15 +6,33 @@ import ctypes
 import ml_dtypes
 import numpy as np
 import PIL.Image
+import pyopencl as cl
 import pytest
 from oracle import TEXTURE, assert_same, random_bits, raw, read_by_kernel
 
 import memruntime as mr
+from memruntime import driver
 from memruntime.hostpool import host_budget
 
 PADDED = np.dtype([("a", "u1"), ("b", "f8"), ("c", "i2")], align=True)
 DTYPES = [
-    *["?", "i1", "u2", "i4", "u8", "f2", "f4", "f8", "c8", "c16", "M8[ms]", "m8[s]", "S3", "U2", "V5"],
+    *[
+        "?",
+        "i1",
+        "u2",
+        "i4",
+        "u8",
+        "f2",
+        "f4",
+        "f8",
+        "c8",
+        "c16",
+        "M8[ms]",
+        "m8[s]",
+        "S3",
+        "U2",
+        "V5",
+    ],
     np.longdouble,
     ml_dtypes.bfloat16,
     PADDED,
@@ -201,8 +219,32 @@ def test_offsets_past_4_gib(fresh):
     if manager.device.max_mem_alloc_size < 5 << 30:
         pytest.skip("this device cannot allocate 5 GiB at once")
     tensor, data = manager.empty((5, 1 << 30), "u1"), bits((5, 70_000), "u1")
+    tensor.reshape(-1)[1:].fill(9)
+    assert (tensor[:, -5:].numpy() == 9).all()
     tensor[:, -70_000:] = manager.asarray(data)
     assert_same(tensor[4, -70_000:], data[4])
     assert_same(tensor[::-1, -70_000:].T.copy(), data[::-1].T)
     texture = tensor.storage.view((100, 175, 4), "u1", TEXTURE, (5 << 30) - 70_000)
     assert_same(read_by_kernel(texture).ravel(), data[4])
+    texture.copy_from(data[0], flat=True)
+    assert_same(tensor[4, -70_000:], data[0])
+
+
+def test_far_offsets_go_through_sub_buffers(fresh, monkeypatch):
+    # PoCL 3 crashes on an image copy with a sub-buffer, so a plain buffer of the bytes stands in.
+    def over_the_same_bytes(buffer, start, size):
+        made.append(start)
+        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
+        return cl.Buffer(manager.context, flags, 0, buffer.hostbuf[start : start + size])
+
+    manager, data, made = fresh(paths="short_offsets=1"), bits((30, 25, 4)), []
+    storage = manager.allocator().alloc(4000 + data.nbytes)
+    buffer, texture = (storage.view(data.shape, "f4", scope, 4000) for scope in ("global", TEXTURE))
+    monkeypatch.setattr(driver, "SAFE_BYTES", 4096)
+    if manager.paths.shared_memory:
+        monkeypatch.setattr(driver, "create_sub_buffer", over_the_same_bytes)
+    buffer.fill(2)[1:].copy_from(data[1:])
+    data[0] = 2
+    assert_same(texture.copy_from(buffer.copy()).copy("global"), data)
+    assert_same(buffer, data)
+    assert made or not manager.paths.shared_memory

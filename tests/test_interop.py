@@ -175,7 +175,8 @@ def test_torch(manager):
     target = torch.zeros(4, 6, 9).permute(2, 1, 0)
     mr.copy(target, tensor)
     assert torch.equal(target, source)
-    assert torch.equal(torch.from_dlpack(tensor, device="cpu"), source)
+    if manager.paths.shared_memory:
+        assert torch.equal(torch.from_dlpack(tensor), source)
     assert_same(manager.asarray(source.bfloat16()).numpy().astype("f4"), source.detach().numpy())
 
 
