@@ -1,4 +1,4 @@
-"""Rows for compiled graphs: an upload, a chain of kernels, and a download."""
+"""Rows for compiled graphs: a chain of kernels between two transfers, and the photo pipeline."""
 
 from __future__ import annotations
 
@@ -9,8 +9,10 @@ from memruntime.dtypes import Array
 from memruntime.kernels.cast import cast
 from memruntime.kernels.compiled import CompiledGraph
 from memruntime.kernels.graph import Graph
-from memruntime.tools.benchmarks.loads import KIB, MIB, Load, vector
+from memruntime.tools.benchmarks import pipeline
+from memruntime.tools.benchmarks.loads import KIB, MIB, TEXTURE, Load, vector
 from memruntime.tools.benchmarks.rows import Contest, Row, Way, family
+from memruntime.tools.benchmarks.targets import HALF_THE_MEMORY, faster
 from memruntime.tools.benchmarks.workbench import Workbench
 
 _KERNELS = 8
@@ -61,7 +63,23 @@ def stream(bench: Workbench, load: Load) -> Contest:
     )
 
 
+def photo_pipeline(bench: Workbench, load: Load) -> Contest:
+    longest = max(load.shape[1:])
+    photos, side = pipeline.make_photos(load.shape[0], longest), min(pipeline.SIDE, longest)
+    builders = pipeline.with_memruntime, pipeline.with_pyopencl
+    ours, plain = (build(bench.queue, photos, side) for build in builders)
+    return Contest(
+        pipeline.expected(photos, side),
+        Way(ours.run, peak_bytes=ours.peak_bytes),
+        Way(plain.run, peak_bytes=plain.peak_bytes),
+        tolerance=pipeline.TOLERANCE,
+    )
+
+
+_PHOTOS = Load("", (32, 1200, 1600, 3), "uint8", TEXTURE)  # as if all were of the largest size
+
 ROWS = [
     *family("graph/run", run_once, {vector(4 * KIB): (), vector(16 * MIB): ()}),
     Row(f"graph/stream/{_BATCHES}x16MiB", stream, vector(16 * MIB)),
+    Row("pipeline/32-photos", photo_pipeline, _PHOTOS, (faster(2), HALF_THE_MEMORY)),
 ]

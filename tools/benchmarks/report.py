@@ -89,7 +89,6 @@ def _cells(result: Result) -> list[str]:
         return [name, *[""] * (len(_COLUMNS) - 2), result.status]
     shown = {way: _speed(figures) for way, figures in result.ways.items()}
     ours, plain, limit = (shown.pop(way, "") for way in (OURS, PYOPENCL, LIMIT))
-    own = [text for text, met in result.targets.items() if text != GENERAL.text or not met]
     return [
         name,
         ours,
@@ -98,9 +97,17 @@ def _cells(result: Result) -> list[str]:
         limit,
         ", ".join(f"{peer} {speed}" for peer, speed in shown.items()),
         _duration(result.ways[OURS].first_seconds),
-        ", ".join(own or result.targets),
+        _targets(result),
         _VERDICTS[_is_met(result)],
     ]
+
+
+def _targets(result: Result) -> str:
+    """The general rule shows only alone or when missed. Among several, the missed ones are marked."""
+    own = [text for text, met in result.targets.items() if text != GENERAL.text or not met]
+    if len(own) < 2:
+        return ", ".join(own or result.targets)
+    return ", ".join(text + " (missed)" * (result.targets[text] is False) for text in own)
 
 
 def _speed(figures: Figures) -> str:
