@@ -15,13 +15,12 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from memruntime import forking
+from memruntime import driver, forking
 from memruntime.allocators.budget import Budget
 from memruntime.allocators.pooled import PooledPool
 from memruntime.device import Device
 from memruntime.dtypes import Array, DType
 from memruntime.errors import OutOfMemoryError
-from memruntime.pinning import Pinner, root_of
 
 SHARE_OF_RAM = 8
 
@@ -60,9 +59,13 @@ class _HostSlab:
             with contextlib.suppress(OSError):  # a kernel without them
                 self.pages.madvise(mmap.MADV_HUGEPAGE)
 
-    def pin(self, pinner: Pinner, owner: object) -> None:
+    def pin(self, queue: cl.CommandQueue, owner: object) -> None:
+        """The pages stay locked while a buffer over them lives. No command ever uses it."""
+        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
         try:
-            self._pin = pinner.pin(self.pages)
+            self._pin = driver.create_buffer(queue.context, flags, 0, self.pages)
+            # Mapping would lock them too, but also take as much memory on the device.
+            driver.migrate(queue, [self._pin], cl.mem_migration_flags.HOST).wait()
         except cl.Error as error:
             raise OutOfMemoryError(f"the driver refused to pin memory ({error})") from None
         self.pages.pinned_for = owner
@@ -75,7 +78,6 @@ class _HostSlab:
 class HostPool:
     def __init__(self, device: Device) -> None:
         self._device = device
-        self.pinner = Pinner(device.queue) if device.paths.pinned_staging else None
         self._pool: PooledPool | None = None
         self._epoch = object()  # marks the pages that are pinned for this pool
         self._retired: list[PooledPool] = []
@@ -102,7 +104,9 @@ class HostPool:
         return array
 
     def is_pinned(self, array: Array) -> bool:
-        root = root_of(array)
+        root: Any = array.base
+        while isinstance(root, np.ndarray):
+            root = root.base
         return isinstance(root, _Pages) and root.pinned_for is self._epoch
 
     def trim(self) -> None:
@@ -132,12 +136,14 @@ class HostPool:
 
     def _open(self) -> PooledPool:
         self.trim()
-        device, epoch, pinner = self._device, self._epoch, self.pinner
+        device, epoch = self._device, self._epoch
+        # A queue of its own, so that pinning does not wait for the caller's work.
+        queue = cl.CommandQueue(device.context, device.cl) if device.paths.pinned_staging else None
 
         def create(size: int, image: Hashable | None) -> _HostSlab:
             slab = _HostSlab(size)
-            if pinner is not None:
-                slab.pin(pinner, epoch)
+            if queue is not None:
+                slab.pin(queue, epoch)
             return slab
 
         self._pool = PooledPool(

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,15 +13,12 @@ from memruntime.allocators.blocks import Block
 from memruntime.device import Device
 from memruntime.dtypes import BYTE, Array, DType, as_bytes
 from memruntime.hostpool import HostPool
-from memruntime.pinning import Pinner, can_pin_in_place
 from memruntime.workers import copy_host, pieces, share, usable_threads
 
 # Enqueues, without blocking, the transfer of some host bytes that start so far into the whole.
 Move = Callable[[int, Array], cl.Event]
 
 Part = tuple[int, Array]
-
-_pinning_in_place: dict[str, Move] = {}  # one transfer at a time, so no page is locked twice
 
 
 class Link:
@@ -33,8 +28,7 @@ class Link:
         self.queue = queue
         self.host = host
         self._paths = device.paths
-        self._is_main = queue is device.queue  # unlocking waits for all queues, so others stage
-        self._finish = device.finish if self._is_main else queue.finish
+        self._finish = device.finish if queue is device.queue else queue.finish
 
     def result(self, shape: tuple[int, ...], dtype: DType, nbytes: int) -> Array:
         """A new array to download into."""
@@ -93,13 +87,15 @@ class Link:
         paths = self._paths
         large = array.nbytes >= paths.large_bytes
         wants_pinning = large and paths.pinned_staging and not self.host.is_pinned(array)
+        if array.flags.c_contiguous and not wants_pinning:
+            events = []
+            try:
+                for at, part in _split(array, limit or array.nbytes):
+                    events.append(move(at, as_bytes(part)))
+            finally:
+                _wait(events)
+            return
         threads = usable_threads() if large else 1
-        if array.flags.c_contiguous:
-            if not wants_pinning:
-                self._directly(move, _split(array, limit or array.nbytes))
-                return
-            if self._pin_in_place(array, move, limit, threads):
-                return
         # Each part costs a few hand-overs of the GIL, so small transfers still use large ones.
         chunk = min(paths.chunk_bytes, max(paths.chunk_bytes // 2, array.nbytes // threads))
         parts = _split(array, min(chunk, limit or chunk))
@@ -107,39 +103,6 @@ class Link:
         shape = threads, 2 if len(parts) > threads else 1, max(part.nbytes for _, part in parts)
         slots = self.result(shape, BYTE, shape[0] * shape[1] * shape[2])
         share(lambda lane, drawn: staged(move, slots[lane], drawn), parts, threads)
-
-    def _directly(self, move: Move, parts: list[Part], pinner: Pinner | None = None) -> None:
-        """With a pinner, each part is locked while the one before it is on its way."""
-        in_flight: deque[tuple[cl.Event, object]] = deque()
-        try:
-            for at, part in parts:
-                data, pin = as_bytes(part), None
-                if pinner is not None:
-                    with contextlib.suppress(cl.Error):  # unlocked memory is only slower
-                        pin = pinner.pin(data)
-                in_flight.append((move(at, data), pin))
-                del pin
-                self.queue.flush()
-                if pinner is not None and len(in_flight) > 2:
-                    _land(in_flight)
-        finally:
-            while in_flight:
-                _land(in_flight)
-
-    def _pin_in_place(self, array: Array, move: Move, limit: int | None, threads: int) -> bool:
-        """Locking the caller's own pages beats copying them, until many threads share the copy."""
-        paths = self._paths
-        worthwhile = array.nbytes <= paths.in_place_bytes or threads < paths.staging_threads
-        if not (paths.in_place_bytes and self._is_main and worthwhile and can_pin_in_place(array)):
-            return False
-        if _pinning_in_place.setdefault("owner", move) is not move:
-            return False
-        try:
-            size = min(max(paths.chunk_bytes, -(-array.nbytes // 2)), 8 * paths.chunk_bytes)
-            self._directly(move, _split(array, min(size, limit or size)), self.host.pinner)
-        finally:
-            _pinning_in_place.clear()
-        return True
 
     def _send_parts(self, move: Move, slots: Array, parts: Iterator[Part]) -> None:
         """Fill one slot while the other is on its way."""
@@ -190,12 +153,6 @@ def _split(array: Array, limit: int) -> list[Part]:
         parts.append((at, part))
         at += part.nbytes
     return parts
-
-
-def _land(in_flight: deque[tuple[cl.Event, object]]) -> None:
-    """The pin must outlast the transfer."""
-    in_flight[0][0].wait()
-    in_flight.popleft()
 
 
 def _wait(events: list[Any]) -> None:

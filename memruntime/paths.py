@@ -29,8 +29,6 @@ class Paths:
     pooled_bytes: int = 512 * KIB  # from here results come from pooled host memory
     large_bytes: int = 4 * MIB  # from here threads and image kernels pay
     chunk_bytes: int = 4 * MIB  # of a staged transfer
-    in_place_bytes: int = 48 * MIB  # up to here the caller's own pages are locked; 0: never
-    staging_threads: int = 6  # with fewer cores, they are locked at any size
     band_bytes: int = 2 * MIB  # scratch through which a padded image is filled
 
 
@@ -38,8 +36,7 @@ _PRESETS = {
     "gpu": "shared_memory=0,aliased_images=0,mapped_images=0,"
     "pinned_staging=1,image_kernels=1,gpu_kernels=1",
     "plain": "shared_memory=0,aliased_images=0,mapped_images=0,pinned_staging=0,image_kernels=0",
-    "eager": "small_bytes=0,pooled_bytes=64,large_bytes=256,chunk_bytes=512,band_bytes=512,"
-    "in_place_bytes=4096,staging_threads=0",
+    "eager": "small_bytes=0,pooled_bytes=64,large_bytes=256,chunk_bytes=512,band_bytes=512",
 }
 _NEED_HARDWARE = ("images", "shared_memory", "aliased_images")
 
