@@ -140,11 +140,11 @@ class Model:
             allocator.validate()
 
     def check_everything(self):
-        self._read_everything()
+        self.read_everything()
         self.close()
         self.check_books()
 
-    def _read_everything(self):
+    def read_everything(self):
         for view in self.views:
             _compare(view.tensor.numpy(), view.array)
         for export in self.exports:
