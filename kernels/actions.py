@@ -6,17 +6,23 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from memruntime import copying
 from memruntime.allocator import Allocator
-from memruntime.kernels.arena import Arena
+from memruntime.kernels.arena import Arena, Plot
+from memruntime.kernels.cast import Cast
+from memruntime.kernels.concat import Concat
 from memruntime.kernels.context import KernelContext
 from memruntime.kernels.instructions import Call, Constant, Download, Upload
+from memruntime.kernels.packing import Pack, Unpack
+from memruntime.kernels.resize import Resize
 from memruntime.kernels.schedule import Step, Value
+from memruntime.kernels.transit import Transit
 from memruntime.scopes import GLOBAL
 from memruntime.tensor import Tensor
 
-# Takes the run's inputs and its results, by id. A result that is there already is to be filled.
-Action = Callable[[dict[Hashable, Any], dict[Hashable, Any]], object]
+Action = Callable[[Transit], object]
+
+# On the arena's buffers these do nothing but launch, so their launches can be replayed.
+_REPLAYABLE = (Cast, Concat, Pack, Resize, Unpack)
 
 
 def bind(allocator: Allocator, arena: Arena, steps: list[Step]) -> list[tuple[str, Action]]:
@@ -33,64 +39,86 @@ def bind(allocator: Allocator, arena: Arena, steps: list[Step]) -> list[tuple[st
             uses[value].append((reads, index))
         if isinstance(instruction, Constant):
             continue
-        if isinstance(instruction, Upload) and instruction.or_smaller:
-            action = _upload_photo(instruction.writes[0], writes[0], uses[step.writes[0]])
-        elif isinstance(instruction, Upload):
-            action = _upload(instruction.writes[0], writes[0])
+        if isinstance(instruction, Upload):
+            action = _upload(instruction.writes[0], writes[0], scratch, uses[step.writes[0]])
         elif isinstance(instruction, Download):
             action = _download(instruction.reads[0], reads[0], step.part)
-        elif isinstance(instruction, Call) and step.part is None:
-            action = _call(instruction, allocator, reads, writes, scratch)
-        else:
+        elif not isinstance(instruction, Call) or step.part is not None:
             action = _copy(reads[0], writes, step.part)
+        else:
+            replayable = (
+                type(instruction.kernel) in _REPLAYABLE
+                and not any(value.or_smaller for value in step.reads)
+                and all(type(each.storage) is Plot for each in reads + writes)
+            )
+            action = _call(instruction, allocator, reads, writes, scratch, replayable)
         actions.append((str(instruction), action))
     return actions
 
 
-def _upload(id: Hashable, target: Any) -> Action:
-    return lambda inputs, results: target.copy_from(inputs[id])
+def _upload(
+    id: Hashable, room: Any, scratch: list[Any], uses: list[tuple[list[Any], int]]
+) -> Action:
+    """A photo that is smaller than `room` goes in its corner, and readers are given that."""
+    if not isinstance(room, Tensor):
+        return lambda transit: room.copy_from(transit.inputs[id])
+    views = [room, *scratch]
 
-
-def _upload_photo(id: Hashable, room: Any, uses: list[tuple[list[Any], int]]) -> Action:
-    """The photo goes in a corner of `room`, and its readers are given a view of that."""
-    view: Tensor = room
-
-    def upload(inputs: dict[Hashable, Any], results: dict[Hashable, Any]) -> None:
-        nonlocal view
-        photo = inputs[id]
-        if photo.shape != view.layout.shape:
-            height, width = photo.shape[:2]
-            dense = room.scope == GLOBAL
-            view = room.storage.view(photo.shape, room.dtype) if dense else room[:height, :width]
+    def upload(transit: Transit) -> None:
+        given = transit.inputs[id]
+        if given.shape != views[0].layout.shape:
+            views[:] = [_corner(each, given.shape) for each in (room, *scratch)]
             for operands, index in uses:
-                operands[index] = view
-        view.copy_from(photo)
+                operands[index] = views[0]
+        transit.upload(views[0], given, *views[1:])
 
     return upload
 
 
+def _corner(room: Tensor, shape: tuple[int, ...]) -> Tensor:
+    if room.scope == GLOBAL:
+        return room.storage.view(shape, room.dtype)
+    return room[: shape[0], : shape[1]]
+
+
 def _download(id: Hashable, source: Any, part: tuple[slice, ...] | None) -> Action:
-    def download(inputs: dict[Hashable, Any], results: dict[Hashable, Any]) -> None:
-        target = results[id]
+    def download(transit: Transit) -> None:
+        target = transit.results[id]
         if target is None:
-            results[id] = source.numpy()
+            transit.results[id] = source.numpy()
         elif part is None:
             target.copy_from(source)
         else:
-            copying.copy(target[part], source)
+            transit.download(target[part], source)
 
     return download
 
 
 def _copy(source: Any, targets: list[Any], part: tuple[slice, ...] | None) -> Action:
     views = targets if part is None else [target[part] for target in targets]
-    return lambda inputs, results: [view.copy_from(source) for view in views]
+    return lambda transit: [view.copy_from(source) for view in views]
 
 
 def _call(
-    call: Call, allocator: Allocator, reads: list[Any], writes: list[Any], scratch: list[Any]
+    call: Call,
+    allocator: Allocator,
+    reads: list[Any],
+    writes: list[Any],
+    scratch: list[Any],
+    replayable: bool,
 ) -> Action:
     run, args, kwargs = call.kernel.run, call.args, call.kwargs
-    return lambda inputs, results: run(
-        KernelContext(allocator, scratch), writes[:], reads[:], *args, **kwargs
-    )
+    recorded = None
+
+    def run_or_replay(transit: Transit) -> None:
+        nonlocal recorded
+        if recorded is not None:
+            for launch in recorded:
+                launch()
+            return
+        context = KernelContext(allocator, scratch)
+        context._recorded = [] if replayable else None
+        run(context, writes[:], reads[:], *args, **kwargs)
+        recorded = context._recorded
+
+    return run_or_replay

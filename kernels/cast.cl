@@ -1,78 +1,71 @@
-// target = source * scale + bias, four elements to an item. The factors repeat every three items.
+// target = source * scale + bias, LANES elements to an item. Plain C where it can be, since PoCL
+// does not vectorise loops that call the built-in functions.
 
 #pragma OPENCL FP_CONTRACT OFF  // so that every device rounds as NumPy does
 #if DOUBLE
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 #define REAL double
+#define NO_FRACTION 0x1p52
 #else
 #define REAL float
+#define NO_FRACTION 0x1p23f
 #endif
 
-typedef struct { long source_start, target_start, count; REAL scale[12], bias[12]; } Plan;
+#define LANES 4
+#define PERIOD 12  // after which both the lanes and 1 to 4 channels repeat
 
-#define JOIN_(a, b, c, d) a##b##c##d
-#define JOIN(a, b, c, d) JOIN_(a, b, c, d)
-#define REAL4 JOIN(REAL, 4, , )
+typedef struct { long source_start, target_start, count; REAL scale[PERIOD], bias[PERIOD]; } Plan;
 
-// `n` is 4 for a vector, and empty for one element.
-#if FROM_HALF
-#define LOAD4(i, from) vload_half4(i, from)
-#define LOAD(i, from) vload_half(i, from)
-#else
-#define LOAD4(i, from) vload4(i, from)
-#define LOAD(i, from) from[i]
-#endif
+#define JOIN_(a, b, c) a##b##c
+#define JOIN(a, b, c) JOIN_(a, b, c)
 
+static inline void cast_one(global const FROM *from, global TO *to, long at, REAL scale, REAL bias) {
 #if PLAIN && FROM_INTEGER && TO_INTEGER
-#define APPLY(n, value, scale, bias) value
-#elif PLAIN
-#define APPLY(n, value, scale, bias) JOIN(convert_, REAL, n, )(value)
+    to[at] = JOIN(convert_, TO, _sat)(from[at]);
 #else
-#define APPLY(n, value, scale, bias) (JOIN(convert_, REAL, n, )(value) * scale + bias)
-#endif
-
-#if !TO_INTEGER
-#define CONVERT(n, value) JOIN(convert_, TO, n, )(value)
-#elif PLAIN && FROM_INTEGER
-#define CONVERT(n, value) JOIN(convert_, TO, n, _sat)(value)
+#if FROM_HALF
+    REAL value = vload_half(at, from);
 #else
-#define CONVERT(n, value) JOIN(convert_, TO, n, _sat_rte)(value == value ? value : 0)
+    REAL value = from[at];
 #endif
-
+    if (!PLAIN) value = value * scale + bias;
 #if TO_HALF
-#define STORE4(value, i, to) vstore_half4_rte(value, i, to)
-#define STORE(value, i, to) vstore_half_rte(value, i, to)
+    vstore_half_rte(value, at, to);
+#elif TO_INTEGER
+    const TO low = (TO)-1 < 0 ? (TO)((ulong)1 << (8 * sizeof(TO) - 1)) : 0, high = ~low;
+    const REAL shift = value < 0 ? -NO_FRACTION : NO_FRACTION;
+    if (value > -NO_FRACTION && value < NO_FRACTION) value = value + shift - shift;  // to even
+    value = value > (REAL)low ? value : value == value ? (REAL)low : 0;
+    to[at] = value >= (REAL)high ? high : (TO)value;
 #else
-#define STORE4(value, i, to) vstore4(CONVERT(4, value), i, to)
-#define STORE(value, i, to) to[i] = CONVERT(, value)
+    to[at] = value;
 #endif
+#endif
+}
 
-#define FACTORS(f, k) (REAL4)(plan.f[k], plan.f[k + 1], plan.f[k + 2], plan.f[k + 3])
-#define OF_PHASE(f) (phase == 0 ? FACTORS(f, 0) : phase == 1 ? FACTORS(f, 4) : FACTORS(f, 8))
-
-kernel void cast(global const uchar *source, global uchar *target, const Plan plan) {
-    global const FROM *restrict from = (global const FROM *)(source + plan.source_start);
-    global TO *restrict to = (global TO *)(target + plan.target_start);
-    const long first = get_global_id(0) * RUN, whole = plan.count / 4;
-    const long stop = min(first + RUN, whole);
-    long i = first;
-#if RUN % 3 == 0
-    for (; i + 3 <= stop; i += 3) {
-#pragma unroll
-        for (int k = 0; k < 3; k++)
-            STORE4(APPLY(4, LOAD4(i + k, from), FACTORS(scale, 4 * k), FACTORS(bias, 4 * k)), i + k, to);
+kernel void cast(global const uchar *restrict source, global uchar *restrict target, const Plan plan) {
+    global const FROM *from = (global const FROM *)(source + plan.source_start);
+    global TO *to = (global TO *)(target + plan.target_start);
+    long at = get_global_id(0) * RUN * LANES;
+#if RUN > 1
+#define STRETCH (32 * PERIOD)
+    REAL scale[STRETCH], bias[STRETCH];
+    for (int i = 0; i < STRETCH; i += PERIOD)
+        for (int k = 0; k < PERIOD; k++) scale[i + k] = plan.scale[k], bias[i + k] = plan.bias[k];
+    for (const long stop = min(at + RUN * LANES, plan.count); at < stop; at += STRETCH) {
+        const int count = stop - at < STRETCH ? stop - at : STRETCH;
+        for (int i = 0; i < count; i++) cast_one(from, to, at + i, scale[i], bias[i]);
+    }
+#else
+#define FACTOR(f, k) (phase == 0 ? plan.f[k] : phase == 1 ? plan.f[LANES + k] : plan.f[2 * LANES + k])
+#define LANE(k) cast_one(from, to, at + k, FACTOR(scale, k), FACTOR(bias, k));
+    const int phase = get_global_id(0) % 3;
+    if (at + LANES <= plan.count) {
+        LANE(0) LANE(1) LANE(2) LANE(3)
+    } else {
+        if (at < plan.count) LANE(0)
+        if (at + 1 < plan.count) LANE(1)
+        if (at + 2 < plan.count) LANE(2)
     }
 #endif
-    for (; i < first + RUN && 4 * i < plan.count; i++) {
-        const int phase = i % 3;
-        const REAL4 scale = OF_PHASE(scale), bias = OF_PHASE(bias);
-        if (i < whole) {
-            STORE4(APPLY(4, LOAD4(i, from), scale, bias), i, to);
-            continue;
-        }
-        const long at = 4 * i;
-        STORE(APPLY(, LOAD(at, from), scale.x, bias.x), at, to);
-        if (at + 1 < plan.count) STORE(APPLY(, LOAD(at + 1, from), scale.y, bias.y), at + 1, to);
-        if (at + 2 < plan.count) STORE(APPLY(, LOAD(at + 2, from), scale.z, bias.z), at + 2, to);
-    }
 }

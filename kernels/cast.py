@@ -22,8 +22,8 @@ from memruntime.layout import layout_of
 from memruntime.scopes import GLOBAL
 
 _CAST = Function(Path(__file__).with_suffix(".cl"), "cast", cpu_run=3 << 11)
-_LANES = 4
-_PERIOD = 12  # elements after which both the lanes and 1 to 4 channels repeat
+_LANES = 4  # these two as in cast.cl
+_PERIOD = 12
 
 
 class Cast(Kernel):
@@ -80,7 +80,7 @@ class Cast(Kernel):
                     device, source.layout.dtype, target.layout.dtype, *factors
                 )
                 count = struct.pack("q", size)
-                launch(_CAST, options, -(-size // _LANES), source, target, count + plan)
+                launch(context, _CAST, options, -(-size // _LANES), source, target, count + plan)
                 filled(result, target)
 
     @staticmethod

@@ -14,11 +14,12 @@ from memruntime.kernels.actions import bind
 from memruntime.kernels.arena import Arena
 from memruntime.kernels.batch import Spec, allocate, checked_samples, checked_source, in_scope
 from memruntime.kernels.dispatch import translated
-from memruntime.kernels.elision import without_concats
+from memruntime.kernels.elision import drop_emulated_images, without_concats
 from memruntime.kernels.instructions import Download, Instruction, Upload
 from memruntime.kernels.lanes import Lane
 from memruntime.kernels.pending import PendingRun, Stopwatch
 from memruntime.kernels.schedule import schedule
+from memruntime.kernels.transit import Transit
 from memruntime.layout import Layout, layout_of
 from memruntime.link import Link
 from memruntime.manager import MemoryManager
@@ -51,6 +52,7 @@ class CompiledGraph:
                 else:
                     self._kept[each.reads[0]] = in_scope(spec, None)
                 self._result_ids.append(each.reads[0])
+        drop_emulated_images(device, steps)
         steps = without_concats(device, steps)
         self._in_parts: dict[Hashable, Any] = {
             step.instruction.reads[0]: self._downloads[step.instruction.reads[0]]
@@ -73,27 +75,26 @@ class CompiledGraph:
 
     def run(self, inputs: Inputs = ()) -> Results:
         """Run, and wait for the downloads."""
-        checked, results = self._checked(inputs), self._new_results()
+        transit = self._transit(inputs)
         for id, whole in self._in_parts.items():
-            results[id] = self._link.result(whole.shape, whole.dtype, whole.nbytes)
-        self._execute(checked, results, None)
-        return results
+            transit.results[id] = self._link.result(whole.shape, whole.dtype, whole.nbytes)
+        self._execute(transit, None)
+        return transit.results
 
     def submit(self, inputs: Inputs = (), *, timed: bool = False) -> PendingRun:
         """Start a run. The inputs may be changed as soon as this returns."""
-        checked, results = self._checked(inputs), self._new_results()
-        device = self._allocator.device
+        transit, device = self._transit(inputs), self._allocator.device
         with translated:
             try:
                 lane = self._idle_lanes.pop()
             except IndexError:
                 specs = {id: upload.spec for id, upload in self._uploads.items()}
                 lane = Lane(self._lane_allocator, self._link, specs, self._downloads)
-            lane.load(checked)
-            results.update(lane.targets)
+            lane.load(transit.inputs)
+            transit.results.update(lane.targets)
             stopwatch = Stopwatch(device) if timed else None
-            self._execute(checked, results, stopwatch)
-            return PendingRun(device, results, lane, self._idle_lanes, stopwatch)
+            self._execute(transit, stopwatch)
+            return PendingRun(device, transit.results, lane, self._idle_lanes, stopwatch)
 
     def stream(self, batches: Iterable[Inputs]) -> Iterator[Results]:
         """The results of each run in turn. On a discrete GPU, transfers overlap the kernels."""
@@ -120,24 +121,29 @@ class CompiledGraph:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _new_results(self) -> Results:
-        results: Results = dict.fromkeys(self._result_ids)
+    def _transit(self, inputs: Inputs) -> Transit:
+        checked, results = self._checked(inputs), dict.fromkeys(self._result_ids)
         for id, spec in self._kept.items():
             results[id] = allocate(self._allocator, spec)
-        return results
+        return Transit(self._allocator.runtime, checked, results)
 
-    def _execute(self, inputs: Results, results: Results, stopwatch: Stopwatch | None) -> None:
-        unsettled = self._unsettled
+    def _execute(self, transit: Transit, stopwatch: Stopwatch | None) -> None:
         with self._lock, translated:
             self._check_open()
-            for label, action in self._actions:
-                try:
-                    action(inputs, results)
-                finally:
-                    while unsettled:
-                        unsettled.pop().settle()
-                if stopwatch is not None:
-                    stopwatch.lap(label)
+            try:
+                for label, action in self._actions:
+                    action(transit)
+                    if self._unsettled:
+                        self._settle()
+                    if stopwatch is not None:
+                        stopwatch.lap(label)
+            finally:
+                transit.finish()
+                self._settle()
+
+    def _settle(self) -> None:
+        while self._unsettled:
+            self._unsettled.pop().settle()
 
     def _check_open(self) -> None:
         self._allocator.device.check_open()

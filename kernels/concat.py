@@ -92,7 +92,8 @@ class Concat(Kernel):
         axis = int(axis) % len(layout.shape)
         if scope != GLOBAL and not _goes_straight(layout, inputs, axis):
             target = context.scratch(layout.shape, layout.dtype)
-        for start, source in gather(target, inputs, axis):
+        for start, source in gather(context, target, inputs, axis):
+            context._recorded = None
             part = (slice(None),) * axis + (slice(start, start + source.shape[axis]),)
             target[part].copy_from(source)
         if target is not result:

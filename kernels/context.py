@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from numpy.typing import DTypeLike
@@ -24,12 +24,14 @@ _programs: weakref.WeakKeyDictionary[Allocator, dict[object, Program]] = weakref
 
 
 class KernelContext:
-    __slots__ = ("_allocator", "_scratch", "_taken")
+    __slots__ = ("_allocator", "_recorded", "_scratch", "_taken")
 
     def __init__(self, allocator: Allocator, scratch: Sequence[Tensor] = ()) -> None:
         self._allocator = allocator
         self._scratch = scratch
         self._taken: dict[int, int] = {}  # the bytes that this run has from each piece
+        # Where built-in kernels note their launches for a graph. Any other command makes it None.
+        self._recorded: list[Callable[[], object]] | None = None
 
     @property
     def manager(self) -> MemoryManager:

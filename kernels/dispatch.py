@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import struct
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyopencl as cl
 
 from memruntime import driver
+from memruntime.compiler import Kernels
 from memruntime.device import Device
 from memruntime.dtypes import DType
 from memruntime.errors import DTypeError
+from memruntime.kernels.context import KernelContext
 from memruntime.memory import locate
 from memruntime.storage import BUFFER, IMAGE, READ, REPLACE, Access, View
 
@@ -62,6 +65,7 @@ def gpu_group(device: Device) -> int:
 
 
 def launch(
+    context: KernelContext,
     function: Function,
     options: str,
     items: int,
@@ -84,4 +88,30 @@ def launch(
         buffer, base = locate(written.block)
         starts = _STARTS.pack(start + source.layout.offset, base + target.layout.offset)
         size = -(-items // (run * group)) * group
-        kernels.launch(device.queue, (size,), (group,), (memory, buffer), starts + plan)
+        enqueue(context, kernels, size, group, (memory, buffer), starts + plan)
+
+
+def enqueue(
+    context: KernelContext,
+    kernels: Kernels,
+    size: int,
+    group: int,
+    memories: Sequence[Any],
+    plan: bytes,
+    copied_bytes: int = 0,
+) -> None:
+    """Launch, and if the context records, keep a kernel with these arguments to launch again."""
+    device = context._allocator.device
+    queue, traffic, global_size, local_size = device.queue, device.traffic, (size,), (group,)
+    if context._recorded is not None:
+        kernels = Kernels(kernels._program, kernels._name)
+    kernels.launch(queue, global_size, local_size, memories, plan)
+    traffic.copied_bytes += copied_bytes
+    if context._recorded is not None:
+        kernel = kernels.borrow()
+
+        def again(keep_alive: object = memories) -> None:
+            driver.launch(queue, kernel, global_size, local_size)
+            traffic.copied_bytes += copied_bytes
+
+        context._recorded.append(again)

@@ -1,31 +1,52 @@
-"""Taking concats out of a schedule, where each input is one run of the output's bytes."""
+"""Taking out of a schedule what need not happen: concats, and images on a CPU."""
 
 from __future__ import annotations
 
-from collections import defaultdict
+import dataclasses
 from collections.abc import Iterator
 from math import prod
 
 from memruntime.device import Device
-from memruntime.kernels.batch import layouts
+from memruntime.kernels.batch import in_scope, layouts
 from memruntime.kernels.concat import Concat
-from memruntime.kernels.instructions import Call, Download
-from memruntime.kernels.schedule import Step, Value
+from memruntime.kernels.instructions import Call, Download, Upload
+from memruntime.kernels.resize import Resize
+from memruntime.kernels.schedule import Step, Value, readers_of
+from memruntime.scopes import GLOBAL
 
 _MOST_COPIES = 4  # beyond these, the concat's one launch is cheaper
 
 
+def drop_emulated_images(device: Device, steps: list[Step]) -> None:
+    """A CPU emulates its sampler slowly, so an uploaded texture that is only resized stays a buffer."""
+    if device.paths.gpu_kernels:
+        return
+    readers = readers_of(steps)
+    for step in steps:
+        if not isinstance(step.instruction, Upload) or step.writes[0].is_buffer:
+            continue
+        (photo,) = step.writes
+        calls = {
+            reader: call
+            for reader in readers[photo]
+            if isinstance(call := reader.instruction, Call) and type(call.kernel) is Resize
+        }
+        if len(calls) == len(readers[photo]):
+            for reader, call in calls.items():  # resize takes no texture of plain integers
+                reader.instruction = dataclasses.replace(
+                    call, kwargs={**call.kwargs, "normalize": True}
+                )
+            photo.spec, step.scratch = in_scope(photo.spec, GLOBAL), []
+
+
 def without_concats(device: Device, steps: list[Step]) -> list[Step]:
-    """Producers write straight into a concat's output.
+    """Producers write straight into a concat's output, where each has one run of its bytes.
 
     If that only goes to the host, and in large parts, each part is downloaded as soon as it is
     written, and the whole is never on the device.
     """
-    readers: dict[Value, list[Step]] = defaultdict(list)
+    readers = readers_of(steps)
     writers = {value: step for step in steps for value in step.writes}
-    for step in steps:
-        for value in step.reads:
-            readers[value].append(step)
     instead = {step: [step] for step in steps}
     for step in steps:
         parts = list(_parts(step))

@@ -93,11 +93,7 @@ kernel void gather_tiles(ARGUMENTS) {
 
 #else
 
-#if LANES > 1
-typedef union { uint4 whole; UNIT lane[LANES]; } Vector;
-#else
-typedef union { UNIT whole; UNIT lane[1]; } Vector;
-#endif
+typedef union { VECTOR whole; UNIT lane[LANES]; } Vector;
 
 // For GPUs: a work item writes LANES units as one vector, at the same place in each band of rows. So
 // it looks for their sources only once, and has several reads in flight.
@@ -143,25 +139,32 @@ kernel void gather_vectors(ARGUMENTS) {
         steps[k] = end - begin;
     }
 
-    // Only the last vector of all can be cut short.
-    const long remaining = plan.rows * width - (long)first, band_units = plan.band * width;
-    Vector values[BANDS];
+    long remaining = plan.rows * width - (long)first;
+    const long band_units = plan.band * width, band_pitch = plan.band * pitch;
+    if (remaining - (BANDS - 1) * band_units >= LANES) {
+        Vector values[BANDS];
 #pragma unroll
-    for (int band = 0; band < BANDS; band++) {
-        const long units = remaining - band * band_units, down = band * plan.band;
-        if (units >= LANES) {
+        for (int k = 0; k < LANES; k++) {
+            const long step = plan.band * steps[k];
 #pragma unroll
-            for (int k = 0; k < LANES; k++) values[band].lane[k] = from[k][down * steps[k]];
-        } else if (units > 0) {
-#pragma unroll
-            for (int k = 0; k < LANES; k++)
-                if (k < units) to[down * pitch + k] = from[k][down * steps[k]];
+            for (int band = 0; band < BANDS; band++, from[k] += step) values[band].lane[k] = *from[k];
         }
+#pragma unroll
+        for (int band = 0; band < BANDS; band++, to += band_pitch)
+            *(global VECTOR *)to = values[band].whole;
+        return;
+    }
+    // The last band can be short of rows, and the last vector of all short of units.
+    long down = 0;
+    for (; remaining >= LANES; remaining -= band_units, down += plan.band, to += band_pitch) {
+        Vector value;
+#pragma unroll
+        for (int k = 0; k < LANES; k++) value.lane[k] = from[k][down * steps[k]];
+        *(global VECTOR *)to = value.whole;
     }
 #pragma unroll
-    for (int band = 0; band < BANDS; band++)
-        if (remaining - band * band_units >= LANES)
-            ((global Vector *)(to + band * plan.band * pitch))->whole = values[band].whole;
+    for (int k = 0; k < LANES - 1; k++)
+        if (k < remaining) to[k] = from[k][down * steps[k]];
 }
 
 #endif

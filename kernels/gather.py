@@ -8,14 +8,15 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
+from itertools import pairwise
 from math import gcd, prod
 from pathlib import Path
 from typing import Any
 
 from memruntime.allocators.blocks import Block
 from memruntime.allocators.pool import round_up
-from memruntime.device import Device
-from memruntime.kernels.dispatch import gpu_group, translated
+from memruntime.kernels.context import KernelContext
+from memruntime.kernels.dispatch import enqueue, gpu_group, translated
 from memruntime.scopes import GLOBAL
 from memruntime.storage import BUFFER, UPDATE, Access
 from memruntime.strided import UNIT_TYPES
@@ -29,16 +30,21 @@ _PLAN = struct.Struct(f"5q{_SOURCES}q{_SOURCES}I")
 _MAX_WIDTH = (1 << 31) - 1
 _CPU_TILE_BYTES = 16 << 10
 _CPU_ITEM_TILES = 16
+_CPU_COLUMNS = _CPU_TILE_BYTES * _CPU_ITEM_TILES
 _NARROW_UNITS = 16
-_GPU_BANDS = 4
+_GPU_SHAPES = {1: (4, 8), 2: (4, 4), 4: (4, 4), 8: (2, 4), 16: (1, 4)}  # unit: lanes, bands
+_GPU_LONG_RUN = 16  # times `large_bytes`
 
 
-def gather(target: Tensor, sources: Sequence[Tensor], axis: int) -> list[tuple[int, Tensor]]:
+def gather(
+    context: KernelContext, target: Tensor, sources: Sequence[Tensor], axis: int
+) -> list[tuple[int, Tensor]]:
     """Concatenate into a dense target. Returns the sources that are left, each with its position."""
     shape, device = target.layout.shape, target.storage.allocator.device
     rows, step = prod(shape[:axis]), prod(shape[axis + 1 :]) * target.layout.dtype.itemsize
-    # The driver's own copy is the best for a long run, and needs nothing compiled.
-    widest = _MAX_WIDTH if rows > 1 else device.paths.large_bytes
+    widest = _MAX_WIDTH
+    if rows == 1:  # the driver's own copy is the best for a long run
+        widest = device.paths.large_bytes * (_GPU_LONG_RUN if device.paths.gpu_kernels else 1)
     if target.layout.scope != GLOBAL:
         widest = 0
     left = []
@@ -75,12 +81,12 @@ def gather(target: Tensor, sources: Sequence[Tensor], axis: int) -> list[tuple[i
             for first, slabs, places, ends in tables:
                 pointers = [each.memory.pointer for each in slabs]
                 start = target.layout.offset + first
-                _launch(device, access.block, start, rows, column, pointers, places, ends)
+                _launch(context, access.block, start, rows, column, pointers, places, ends)
     return left
 
 
 def _launch(
-    device: Device,
+    context: KernelContext,
     target: Block,
     offset: int,
     rows: int,
@@ -89,36 +95,48 @@ def _launch(
     places: list[int],
     ends: list[int],
 ) -> None:
-    start, width, group = target.offset + offset, ends[-1], gpu_group(device)
-    whole_rows = width == pitch or rows == 1
+    device, start, width = context._allocator.device, target.offset + offset, ends[-1]
+    group, whole_rows = gpu_group(device), width == pitch or rows == 1
     if group:
         unit = gcd(16, start, pitch, *places, *ends)
-        lanes = 16 // unit if whole_rows and start % 16 == 0 else 1
-        band = min(rows, round_up(-(-rows // _GPU_BANDS), lanes))
-        index = "uint" if band * width // unit < 1 << 31 else "ulong"
-        name, items = "gather_vectors", round_up(-(-band * width // (unit * lanes)), group)
-        options = f"-DUNIT={UNIT_TYPES[unit]} -DLANES={lanes} -DBANDS={_GPU_BANDS} -DINDEX={index}"
+        name, options, band, items = _for_gpu(rows, width, unit, start % 16 == 0 and whole_rows)
+        items = round_up(items, group)
     else:
-        band = max(1, _CPU_TILE_BYTES // width)
-        items = -(-rows // (band * _CPU_ITEM_TILES)) * -(
-            -width // (_CPU_TILE_BYTES * _CPU_ITEM_TILES)
-        )
-        name, options = "gather_tiles", ""
-        if whole_rows and rows * width >= device.paths.large_bytes:  # worth a build of its own
-            unit = gcd(8, start, *places, *ends)
-            if width <= _NARROW_UNITS * unit:
-                widths = ",".join(
-                    str((b - a) // unit) for a, b in zip([0, *ends], ends, strict=False)
-                )
-                scalar = "ulong" if unit == 8 else UNIT_TYPES[unit]
-                name = "gather_narrow"
-                options = (
-                    f"-DUNIT={scalar} -DWIDTHS={widths} -DCOUNT={len(ends)} -DPITCH={width // unit}"
-                )
-        options += f" -DTILES={_CPU_ITEM_TILES} -DCOLUMNS={_CPU_TILE_BYTES * _CPU_ITEM_TILES}"
+        worth_a_build = whole_rows and rows * width >= device.paths.large_bytes
+        unit = gcd(8, start, *places, *ends) if worth_a_build else 0
+        name, options, band, items = _for_cpu(rows, ends, unit)
     unused = [0] * (_SOURCES - len(ends))
     plan = _PLAN.pack(start, rows, pitch, band, len(ends), *places, *unused, *ends, *unused)
     memories = [target.slab.memory.pointer, *pointers, *pointers[:1] * (_SLABS - len(pointers))]
     kernels = device.builtins.get(SOURCE, name, options)
-    kernels.launch(device.queue, (items,), (group or 1,), memories, plan)
-    device.traffic.copied_bytes += rows * width
+    enqueue(context, kernels, items, group or 1, memories, plan, rows * width)
+
+
+def _for_gpu(rows: int, width: int, unit: int, takes_vectors: bool) -> tuple[str, str, int, int]:
+    """The kernel, its options, the rows of a band, and the work items."""
+    lanes, bands = _GPU_SHAPES[unit]
+    if rows < bands * lanes:  # too few for bands, so wide vectors must pay for the search
+        lanes = 16 // unit
+    lanes = lanes if takes_vectors else 1
+    band = min(rows, round_up(-(-rows // bands), lanes))
+    options = (
+        f"-DUNIT={UNIT_TYPES[unit]} -DVECTOR={UNIT_TYPES[unit * lanes]} -DLANES={lanes} "
+        f"-DBANDS={bands} -DINDEX={'uint' if band * width // unit < 1 << 31 else 'ulong'}"
+    )
+    return "gather_vectors", options, band, -(-band * width // (unit * lanes))
+
+
+def _for_cpu(rows: int, ends: list[int], unit: int) -> tuple[str, str, int, int]:
+    """With a `unit`, narrow rows get a kernel that is built for their widths."""
+    width = ends[-1]
+    band = max(1, _CPU_TILE_BYTES // width)
+    items = -(-rows // (band * _CPU_ITEM_TILES)) * -(-width // _CPU_COLUMNS)
+    options = f"-DTILES={_CPU_ITEM_TILES} -DCOLUMNS={_CPU_COLUMNS}"
+    if width > _NARROW_UNITS * unit:
+        return "gather_tiles", options, band, items
+    widths = ",".join(str((end - begin) // unit) for begin, end in pairwise([0, *ends]))
+    options += (
+        f" -DUNIT={'ulong' if unit == 8 else UNIT_TYPES[unit]} -DWIDTHS={widths}"
+        f" -DCOUNT={len(ends)} -DPITCH={width // unit}"
+    )
+    return "gather_narrow", options, band, items

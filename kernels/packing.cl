@@ -1,44 +1,44 @@
-// Between NCHW or NHWC and blocks of four channels. An item is one texel of a block.
+// Between NCHW or NHWC and blocks of four channels. Pixels go TILE at a time through all their blocks,
+// so that both sides move in whole runs. SHARERS items share the pixels of one block of a tile.
 
-typedef struct { long source_start, target_start, texels, pixels, channels, blocks; } Plan;
+typedef struct { long source_start, target_start, items, pixels, channels, blocks, tiles; } Plan;
 
-// Items go in the order of the side that is not blocked, so that both sides move in whole runs.
 #ifdef NCHW
-#define INNER pixel
-#define INNER_COUNT plan.pixels
-#define MIDDLE block
-#define MIDDLE_COUNT plan.blocks
 #define PLAIN(c) ((n * plan.channels + 4 * block + c) * plan.pixels + pixel)
 #else
-#define INNER block
-#define INNER_COUNT plan.blocks
-#define MIDDLE pixel
-#define MIDDLE_COUNT plan.pixels
 #define PLAIN(c) ((n * plan.pixels + pixel) * plan.channels + 4 * block + c)
 #endif
 #define TEXEL ((n * plan.blocks + block) * plan.pixels + pixel)
 #define HAS(c) (4 * block + c < plan.channels)
 
-#define EACH_TEXEL(body)                                                                \
-    global const T *restrict from = (global const T *)(source + plan.source_start);     \
-    global T *restrict to = (global T *)(target + plan.target_start);                   \
-    const INDEX first = get_global_id(0) * RUN, above = first / (INDEX)INNER_COUNT;     \
-    long n = above / (INDEX)MIDDLE_COUNT, MIDDLE = above - n * MIDDLE_COUNT;            \
-    long INNER = first - above * INNER_COUNT;                                           \
-    for (long left = min((long)RUN, plan.texels - (long)first); left > 0; INNER = 0) {  \
-        const long stop = min(INNER_COUNT, INNER + left);                               \
-        for (left -= stop - INNER; INNER < stop; INNER++) body                          \
-        if (++MIDDLE == MIDDLE_COUNT) MIDDLE = 0, n++;                                  \
-    }
+typedef struct __attribute__((aligned(ALIGNMENT))) { T channel[4]; } Texel;
 
-kernel void pack(global const uchar *source, global uchar *target, const Plan plan) {
-    EACH_TEXEL({
-        _Pragma("unroll") for (int c = 0; c < 4; c++) to[4 * TEXEL + c] = HAS(c) ? from[PLAIN(c)] : 0;
-    })
+#define EACH_TEXEL                                                                              \
+    for (INDEX item = get_global_id(0) * RUN, k = 0; k < RUN && item < plan.items; k++, item++) \
+        for (long block = item / SHARERS % (INDEX)plan.blocks,                                  \
+                  tile = item / SHARERS / (INDEX)plan.blocks, n = (INDEX)tile / (INDEX)plan.tiles, \
+                  first = (tile - n * plan.tiles) * TILE, stop = min(first + TILE, plan.pixels), \
+                  pixel = first + item % SHARERS;                                               \
+             pixel < stop; pixel += SHARERS)
+
+kernel void pack(global const uchar *restrict source, global uchar *restrict target, const Plan plan) {
+    global const T *from = (global const T *)(source + plan.source_start);
+    global Texel *to = (global Texel *)(target + plan.target_start);
+    EACH_TEXEL {
+        Texel texel;
+#pragma unroll
+        for (int c = 0; c < 4; c++) texel.channel[c] = HAS(c) ? from[PLAIN(c)] : 0;
+        to[TEXEL] = texel;
+    }
 }
 
-kernel void unpack(global const uchar *source, global uchar *target, const Plan plan) {
-    EACH_TEXEL({
-        _Pragma("unroll") for (int c = 0; c < 4; c++) if (HAS(c)) to[PLAIN(c)] = from[4 * TEXEL + c];
-    })
+kernel void unpack(global const uchar *restrict source, global uchar *restrict target, const Plan plan) {
+    global const Texel *from = (global const Texel *)(source + plan.source_start);
+    global T *to = (global T *)(target + plan.target_start);
+    EACH_TEXEL {
+        const Texel texel = from[TEXEL];
+#pragma unroll
+        for (int c = 0; c < 4; c++)
+            if (HAS(c)) to[PLAIN(c)] = texel.channel[c];
+    }
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from math import gcd
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from memruntime.dtypes import Array
 from memruntime.errors import ArgumentError, DTypeError
 from memruntime.kernels.batch import Spec
 from memruntime.kernels.context import KernelContext
-from memruntime.kernels.dispatch import Function, launch
+from memruntime.kernels.dispatch import Function, gpu_group, launch
 from memruntime.kernels.protocol import Kernel, Requirements, only_input
 from memruntime.kernels.staging import as_buffer, filled, scratch_for
 from memruntime.layout import Layout, layout_of
@@ -20,9 +21,11 @@ from memruntime.strides import Shape, integer
 from memruntime.tensor import Tensor
 
 _SOURCE = Path(__file__).with_suffix(".cl")
-_PACK, _UNPACK = (Function(_SOURCE, name, cpu_run=8192) for name in ("pack", "unpack"))
-_PLAN = struct.Struct("4q")
+_PACK, _UNPACK = (Function(_SOURCE, name, cpu_run=64) for name in ("pack", "unpack"))
+_PLAN = struct.Struct("5q")
 _BITS = {1: "uchar", 2: "ushort", 4: "uint", 8: "ulong"}
+_CPU_TILE = 128
+_GPU_TILES = {"NCHW": 32, "NHWC": 8}
 _TEXTURE = "global.texture"
 
 
@@ -130,13 +133,18 @@ def _move(
     if not result.size:
         return
     count, channels, height, width = _reordered(shape, order, "NCHW")
-    blocks = -(-channels // 4)
-    texels = count * blocks * height * width
     source, target = filled(as_buffer(context, given), given), as_buffer(context, result)
-    index = "uint" if texels < 1 << 31 else "ulong"
-    options = f"-DT={_BITS[result.dtype.itemsize]} -DINDEX={index} -D{order}"
-    plan = _PLAN.pack(texels, height * width, channels, blocks)
-    launch(function, options, texels, source, target, plan)
+    on_gpu, itemsize = gpu_group(context._allocator.device), result.dtype.itemsize
+    tile, sharers = (_GPU_TILES[order],) * 2 if on_gpu else (_CPU_TILE, 1)
+    blocks, tiles = -(-channels // 4), -(-height * width // tile)
+    items = count * tiles * blocks * sharers
+    alignment = gcd(4 * itemsize, (target if function is _PACK else source).offset)
+    options = (
+        f"-DT={_BITS[itemsize]} -D{order} -DTILE={tile} -DSHARERS={sharers} "
+        f"-DALIGNMENT={alignment} -DINDEX={'uint' if items < 1 << 31 else 'ulong'}"
+    )
+    plan = _PLAN.pack(items, height * width, channels, blocks, tiles)
+    launch(context, function, options, items, source, target, plan)
     filled(result, target)
 
 

@@ -24,20 +24,23 @@ class Timing(NamedTuple):
 class Stopwatch:
     """Reads the device's clock as the manager's queue passes each `lap`.
 
-    That queue seldom has profiling on, so markers on another one follow it.
+    That queue seldom has profiling on, so commands on another one follow it. They are small
+    fills, since NVIDIA does not read the clock for a marker.
     """
 
     def __init__(self, device: Device) -> None:
         self._timed = device.queue
         profiling = cl.command_queue_properties.PROFILING_ENABLE
         self._queue = cl.CommandQueue(device.context, device.cl, profiling)
+        self._word = driver.create_buffer(device.context, cl.mem_flags.READ_WRITE, 4)
         self._laps: list[tuple[str, cl.Event]] = []
         self.lap("")
 
     def lap(self, label: str) -> None:
         passed = driver.marker(self._timed)
         self._timed.flush()
-        self._laps.append((label, cl.enqueue_marker(self._queue, wait_for=[passed])))
+        event = driver.fill_buffer(self._queue, self._word, bytes(4), 0, 4, [passed])
+        self._laps.append((label, event))
         self._queue.flush()
 
     def timings(self) -> list[Timing]:

@@ -14,27 +14,34 @@ typedef struct {
 } Plan;
 
 #ifdef FROM
-#define SOURCE global const uchar *
+#define SOURCE global const uchar *restrict
 #ifdef FROM_HALF
 #define LOAD(at) vload_half(at, (global const half *)(source + plan.source_start))
 #else
 #define LOAD(at) (float)((global const FROM *)(source + plan.source_start))[at]
 #endif
-#define CHANNEL(x, y, c) (c < CHANNELS ? LOAD(n * plan.photo_step + (y) * plan.row_step + \
-                                              (x) * plan.column_step + c * plan.channel_step) : 0)
+#ifdef ONE
+#define LEVEL(at) (LOAD(at) < -ONE ? -ONE : LOAD(at))  // the lowest signed integer is -1 too
+#else
+#define LEVEL(at) LOAD(at)
+#define ONE 1.0f
+#endif
+#define CHANNEL(x, y, c) (c < CHANNELS ? LEVEL(n * plan.photo_step + (y) * plan.row_step + \
+                                               (x) * plan.column_step + c * plan.channel_step) : 0)
 #define TAP(x, y) (float4)(CHANNEL(x, y, 0), CHANNEL(x, y, 1), CHANNEL(x, y, 2), CHANNEL(x, y, 3))
 #else
 #define SOURCE read_only image2d_t
+#define ONE 1.0f
 #define TAP(x, y) read_imagef(source, (int2)(plan.left + (x), plan.top + (int)n * plan.height + (y)))
 constant sampler_t LINEAR = CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_CLAMP_TO_EDGE | CLK_FILTER_LINEAR;
 #endif
 
-float centre(int at, float scale, int length) {
+static inline float centre(int at, float scale, int length) {
     const float place = (at + 0.5f) * scale - 0.5f, last = length - 1;
     return place < 0 ? 0 : place > last ? last : place;
 }
 
-kernel void resize(SOURCE source, global uchar *target, const Plan plan) {
+kernel void resize(SOURCE source, global uchar *restrict target, const Plan plan) {
     const long first = get_global_id(0) * RUN, line = first / plan.columns;
     long n = line / plan.rows;
     int row = line - n * plan.rows, column = first - line * plan.columns;
@@ -48,11 +55,10 @@ kernel void resize(SOURCE source, global uchar *target, const Plan plan) {
             const float2 corner = (float2)(plan.left + 0.5f, plan.top + n * plan.height + 0.5f);
             const float4 value = read_imagef(source, LINEAR, corner + (float2)(x, y));
 #else
-            const int x0 = x, x1 = min(x0 + 1, plan.width - 1);
-            const int y0 = y, y1 = min(y0 + 1, plan.height - 1);
-            const float across = x - x0, down = y - y0;
-            const float4 value = (TAP(x0, y0) * (1 - across) + TAP(x1, y0) * across) * (1 - down) +
-                                 (TAP(x0, y1) * (1 - across) + TAP(x1, y1) * across) * down;
+            const int x0 = x, x1 = x0 + (x0 + 1 < plan.width), y0 = y, y1 = y0 + (y0 + 1 < plan.height);
+            const float right = x - x0, below = (y - y0) * (1 / ONE), above = 1 / ONE - below;
+            const float4 value = (TAP(x0, y0) * (1 - right) + TAP(x1, y0) * right) * above +
+                                 (TAP(x0, y1) * (1 - right) + TAP(x1, y1) * right) * below;
 #endif
             to[0] = value.x;
             if (CHANNELS > 1) to[1] = value.y;

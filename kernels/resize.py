@@ -32,12 +32,19 @@ class Resize(Kernel):
 
     `x` is (H, W), (H, W, C) or (N, H, W, C) with up to 4 channels, or a batch of photos, which gives
     one stacked tensor. A texture is read through the sampler, so a normalized one gives 0 to 1.
+    `normalize=True` reads a buffer of integers in the same way.
     """
 
     takes_any_size = True
 
     def setup(
-        self, context: KernelContext, inputs: list[Spec], size: ShapeLike, scope: str = GLOBAL
+        self,
+        context: KernelContext,
+        inputs: list[Spec],
+        size: ShapeLike,
+        scope: str = GLOBAL,
+        *,
+        normalize: bool = False,
     ) -> Requirements:
         spec, sides = only_input(self, inputs), integers(size, "resize: the size")
         if len(sides) != 2 or not 0 < min(sides) <= max(sides) <= _MAX_SIDE:
@@ -66,13 +73,15 @@ class Resize(Kernel):
         inputs: list[Operand],
         size: ShapeLike,
         scope: str = GLOBAL,
+        *,
+        normalize: bool = False,
     ) -> None:
         source, target = inputs[0], as_buffer(context, outputs[0])
         if isinstance(source, Tensor):
-            _resize(target, source)
+            _resize(context, target, source, normalize)
         else:
             for part, photo in zip(target, source, strict=True):
-                _resize(part, photo)
+                _resize(context, part, photo, normalize)
         filled(outputs[0], target)
 
     @staticmethod
@@ -115,24 +124,26 @@ def _check_photo(context: KernelContext, photo: Layout) -> None:
         )
 
 
-def _resize(target: Tensor, source: Tensor) -> None:
+def _resize(context: KernelContext, target: Tensor, source: Tensor, normalize: bool) -> None:
     layout = source.layout
     if not layout.size:
         return
     stack, (height, width), rest = _split(layout.shape)
     count, channels, (rows, columns) = prod(stack), prod(rest), _split(target.layout.shape)[1]
-    corner, steps = (0, 0), (0, 0, 0, 0)
+    corner, steps = (0, 0), [0, 0, 0, 0]
     if layout.scope == GLOBAL:
         if any(step % layout.dtype.itemsize for step in (layout.offset, *layout.strides)):
-            return _resize(target, source.copy())
+            return _resize(context, target, source.copy(), normalize)
         name = c_type(layout.dtype, source.storage.allocator.device, "resize")
         options = f"-DFROM={name} -DFROM_{name.upper()}"
+        if normalize and layout.dtype.kind != "f":
+            options += f" -DONE={np.iinfo(layout.dtype).max}.0f"
         strides = (0,) * (not stack) + layout.strides + (0,) * (not rest)
-        steps = tuple(step // layout.dtype.itemsize for step in strides)  # type: ignore[assignment]
+        steps = [step // layout.dtype.itemsize for step in strides]
     else:
         rect = _rectangle(source, width, count * height, channels)
         if rect is None:
-            return _resize(target, source.copy("global.texture"))
+            return _resize(context, target, source.copy("global.texture"), normalize)
         # A filter gives the texels beyond a photo no weight, but a NaN there would still spread.
         alone = count == 1 and source._own_image() is not None
         corner, options = rect[:2], "-DFILTER" * (alone or layout.normalized)
@@ -140,7 +151,7 @@ def _resize(target: Tensor, source: Tensor) -> None:
     sizes = width, height, columns, rows, *corner, width / columns, height / rows
     options = f"{options} -DCHANNELS={channels}"
     plan = _PLAN.pack(pixels, *steps, *sizes)
-    launch(_RESIZE, options, pixels, source, target, plan, as_image=layout.scope != GLOBAL)
+    launch(context, _RESIZE, options, pixels, source, target, plan, as_image=layout.scope != GLOBAL)
 
 
 def _rectangle(texture: Tensor, width: int, height: int, channels: int) -> Rect | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
@@ -11,6 +12,7 @@ from memruntime.kernels.batch import Operand, Spec, in_scope, layouts
 from memruntime.kernels.context import KernelContext
 from memruntime.kernels.instructions import Call, Constant, Copy, Download, Instruction, Upload
 from memruntime.kernels.protocol import requirements_of
+from memruntime.layout import Layout
 from memruntime.scopes import GLOBAL
 
 
@@ -60,6 +62,14 @@ def schedule(allocator: Allocator, instructions: Iterable[Instruction]) -> list[
     return steps
 
 
+def readers_of(steps: list[Step]) -> dict[Value, list[Step]]:
+    readers = defaultdict(list)
+    for step in steps:
+        for value in step.reads:
+            readers[value].append(step)
+    return readers
+
+
 def _step(allocator: Allocator, instruction: Instruction, reads: list[Value]) -> Step:
     step = Step(instruction, reads)
     takes_any_size = isinstance(instruction, Call) and instruction.kernel.takes_any_size
@@ -67,6 +77,10 @@ def _step(allocator: Allocator, instruction: Instruction, reads: list[Value]) ->
         raise ArgumentError("it needs a fixed size, and its input is or_smaller; resize that first")
     if isinstance(instruction, Upload):
         step.writes = [Value(instruction.spec, or_smaller=instruction.or_smaller)]
+        if isinstance(instruction.spec, Layout) and not step.writes[0].is_buffer:
+            paths = allocator.device.paths
+            if paths.pinned_staging and instruction.spec.nbytes > paths.small_bytes:
+                step.scratch = [Value(in_scope(instruction.spec, GLOBAL))]  # see Transit.upload
     elif isinstance(instruction, Constant):
         operand = instruction.operand
         operand.storage._check_usable()

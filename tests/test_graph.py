@@ -75,7 +75,7 @@ def test_images_are_shared_by_shape_and_lifetime(fresh):
     assert_same(compiled.run([x])[6], x)
 
 
-@pytest.mark.parametrize("paths", ["", "gpu,eager"])
+@pytest.mark.parametrize("paths", ["", "gpu"])
 def test_a_warm_run_does_no_setup_and_makes_no_driver_object(managers, paths, monkeypatch):
     manager, (x,) = managers(paths), arrays(1)
     compiled = chain(2).copy("x", "image", TEXTURE).download("image").compile(manager)
@@ -214,6 +214,32 @@ def test_batches_and_photos_of_changing_size(any_manager, scope):
                 assert_same(found, sample.astype("int16"))
     with pytest.raises(mr.ArgumentError, match=r"\(10, 2, 3\).*\(9, 11, 3\) or smaller"):
         compiled.run([np.zeros((10, 2, 3), "uint8"), batch])
+
+
+def test_built_in_kernels_give_new_results_at_each_run(any_manager):
+    graph = mr.Graph().upload("x", (2, 3, 4, 8)).upload("wide", (1, 2048))
+    graph.call(mr.pack, "x", "packed", scope="global").call(mr.unpack, "packed", "same", 3)
+    graph.call(mr.cast, "same", "double", "float32", 2).call(mr.concat, ["x", "double"], "both", 3)
+    graph.call(mr.concat, ["wide"] * 6, "long", 1).download("both").keep("long")
+    compiled = graph.compile(any_manager)
+    for x, wide in zip(arrays(3, (2, 3, 4, 8)), arrays(3, (1, 2048)), strict=True):
+        results = compiled.run([x, wide])
+        assert_same(results["both"], np.concatenate([x, 2 * x], 3))
+        assert_same(results["long"].numpy(), np.tile(wide, 6))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "float32"])
+def test_a_texture_that_is_only_resized_needs_no_image_on_a_cpu(fresh, dtype):
+    photo = random_values(np.random.default_rng(2), (6, 9, 4), dtype)
+    photo[0, 0], normalized = 0 if dtype == "uint8" else -128, dtype != "float32"
+    graph = mr.Graph().upload(0, photo.shape, dtype, TEXTURE, normalized)
+    graph.call(mr.resize, 0, 1, (12, 9)).download(1)
+    for has_sampler in (0, 1):
+        manager = fresh(paths=f"gpu_kernels={has_sampler}")
+        compiled = graph.compile(manager)
+        assert (manager.allocator().stats().image_bytes > 0) == has_sampler
+        expected = mr.resize.reference(photo, (12, 9), normalized)
+        np.testing.assert_allclose(compiled.run([photo])[1], expected, atol=1e-3)
 
 
 def test_timings_name_each_instruction(any_manager):

@@ -24,17 +24,10 @@ def test_the_example_and_the_benchmark_do_one_job(any_manager):
     )
 
 
-@pytest.mark.parametrize(
-    ("make", "choice"),
-    [
-        (pipeline.with_memruntime, "global.texture"),
-        (pipeline.with_memruntime, "global"),
-        (pipeline.with_pyopencl, True),
-        (pipeline.with_pyopencl, False),
-    ],
-)
-def test_each_side_of_the_benchmark_agrees_with_numpy(manager, make, choice):
-    side = make(manager.queue, PHOTOS, 8, choice)
+@pytest.mark.parametrize("way", [None, *pipeline.WAYS])
+def test_each_side_of_the_benchmark_agrees_with_numpy(manager, way):
+    job = manager.queue, PHOTOS, 8
+    side = pipeline.with_pyopencl(*job, way) if way else pipeline.with_memruntime(*job)
     batch = side.run()
     pipeline.check(batch, PHOTOS, 8)
     assert side.peak_bytes() > batch[0].nbytes

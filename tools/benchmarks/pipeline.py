@@ -25,6 +25,7 @@ from memruntime.dtypes import Array
 from memruntime.errors import CorruptionError
 
 SIDE = 224
+WAYS = ("pad on host", "pad on device", "no images")
 TOLERANCE = 0.07  # a GPU filters with 8-bit weights, and the later stages amplify that
 
 _MEAN, _STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
@@ -48,10 +49,23 @@ kernel void pad(global const uchar *restrict rgb, global uchar4 *restrict rgba, 
 
 constant sampler_t LINEAR = CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_CLAMP_TO_EDGE | CLK_FILTER_LINEAR;
 
-kernel void resize(read_only image2d_t photo, global float *hwc, int side, float4 scale, float4 bias) {
+#define RESIZE_ARGUMENTS global float *hwc, int side, int height, int width, float4 scale, float4 bias
+
+kernel void resize(read_only image2d_t photo, RESIZE_ARGUMENTS) {
     const int x = get_global_id(0), y = get_global_id(1);
-    const float2 at = (float2)(x + 0.5f, y + 0.5f) * convert_float2(get_image_dim(photo)) / side;
+    const float2 at = (float2)(x + 0.5f, y + 0.5f) * (float2)(width, height) / side;
     vstore3((read_imagef(photo, LINEAR, at) * scale + bias).xyz, y * side + x, hwc);
+}
+
+kernel void resize_bytes(global const uchar *rgb, RESIZE_ARGUMENTS) {
+    const int x = get_global_id(0), y = get_global_id(1);
+    const float u = clamp((x + 0.5f) * width / side - 0.5f, 0.0f, width - 1.0f);
+    const float v = clamp((y + 0.5f) * height / side - 0.5f, 0.0f, height - 1.0f);
+    const int left = u, top = v, right = min(left + 1, width - 1), bottom = min(top + 1, height - 1);
+#define AT(row, column) convert_float3(vload3(row * width + column, rgb))
+    const float3 upper = mix(AT(top, left), AT(top, right), u - left);
+    const float3 lower = mix(AT(bottom, left), AT(bottom, right), u - left);
+    vstore3(mix(upper, lower, v - top) / 255 * scale.xyz + bias.xyz, y * side + x, hwc);
 }
 """
 
@@ -92,17 +106,14 @@ class _Sharpen(mr.Kernel):
         context.compile(_SHARPEN).sharpen((side, side), inputs[0], outputs[0], side, _AMOUNT)
 
 
-def with_memruntime(
-    queue: cl.CommandQueue, photos: Sequence[Array], side: int = SIDE, scope: str = "global.texture"
-) -> Pipeline:
-    """With scope="global" the photos stay in buffers, and no sampler is used."""
-    manager, graph, sampled = mr.MemoryManager(queue=queue), mr.Graph(), scope != "global"
+def with_memruntime(queue: cl.CommandQueue, photos: Sequence[Array], side: int = SIDE) -> Pipeline:
+    """On a CPU the graph finds that the textures need no images, and resizes them as buffers."""
+    manager, graph = mr.MemoryManager(queue=queue), mr.Graph()
     largest = np.max([photo.shape for photo in photos], axis=0).tolist()
-    scale = 1 / _STD / (1 if sampled else 255)
     for index in range(len(photos)):
-        graph.upload(index, largest, np.uint8, scope, normalized=sampled, or_smaller=True)
+        graph.upload(index, largest, np.uint8, "global.texture", normalized=True, or_smaller=True)
         graph.call(mr.resize, index, index, (side, side))
-        graph.call(mr.cast, index, index, np.float32, scale, -_MEAN / _STD)
+        graph.call(mr.cast, index, index, np.float32, (1 / _STD).tolist(), (-_MEAN / _STD).tolist())
         graph.call(_Sharpen(), index, index, side)
     graph.call(mr.concat, list(range(len(photos))), "batch")
     compiled, inputs = graph.download("batch").compile(manager), list(photos)
@@ -116,21 +127,25 @@ def with_pyopencl(
     queue: cl.CommandQueue,
     photos: Sequence[Array],
     side: int = SIDE,
-    pad_on_host: bool | None = None,
+    way: str | None = None,
 ) -> Pipeline:
     """Arrays come from a MemoryPool, kernels are built once, and resize and normalise are fused.
 
-    RGB is padded to RGBA wherever that is faster: on the host for a CPU, and else on the device.
+    `way` is one of `WAYS`. By default the photos become images, padded to RGBA wherever that is
+    faster: on the host for a CPU, and else on the device. "no images" is the pipeline rewritten by
+    hand to filter in buffers, which is what the graph does on a CPU.
     The peak is the pool's and the largest image's, though more images than one can be in flight.
     """
     context, flags = queue.context, cl.mem_flags
-    on_cpu = bool(queue.device.type & cl.device_type.CPU)
+    way = way or WAYS[0 if queue.device.type & cl.device_type.CPU else 1]
+    sampled = way != WAYS[2]
     pool = cl_tools.MemoryPool(cl_tools.ImmediateAllocator(queue))
     program = cl.Program(context, _PLAIN + _SHARPEN).build()
+    names = "pad", "resize" if sampled else "resize_bytes", "sharpen"
     untyped: Any = cl  # its annotations leave out pooled buffers and vector types
-    pad, resize, sharpen = (untyped.Kernel(program, name) for name in ("pad", "resize", "sharpen"))
+    pad, resize, sharpen = (untyped.Kernel(program, name) for name in names)
     pad.set_scalar_arg_dtypes([None, None, np.int32])
-    resize.set_scalar_arg_dtypes([None, None, np.int32, cl.cltypes.float4, cl.cltypes.float4])
+    resize.set_scalar_arg_dtypes([None, None, *[np.int32] * 3, *[cl.cltypes.float4] * 2])
     sharpen.set_scalar_arg_dtypes([None, None, np.int32, np.float32])
     scale, bias = (untyped.cltypes.make_float4(*each, 0) for each in (1 / _STD, -_MEAN / _STD))
     rgba8 = cl.ImageFormat(cl.channel_order.RGBA, cl.channel_type.UNORM_INT8)
@@ -150,19 +165,24 @@ def with_pyopencl(
         untyped.enqueue_copy(queue, image, rgba, offset=0, origin=(0, 0), region=extent)
         return image
 
-    to_image = (
-        padded_on_host if (on_cpu if pad_on_host is None else pad_on_host) else padded_on_device
-    )
+    def as_it_is(photo: Array) -> Any:
+        return cl_array.to_device(queue, photo, pool).data
+
+    upload = (padded_on_host, padded_on_device, as_it_is)[WAYS.index(way)]
 
     def run() -> Array:
         samples = []
         for photo in photos:
-            image = to_image(photo)
+            source = upload(photo)
             normal = cl_array.empty(queue, (side, side, 3), np.float32, allocator=pool)
             samples.append(cl_array.empty(queue, (1, 3, side, side), np.float32, allocator=pool))
-            resize(queue, (side, side), None, image, normal.data, side, scale, bias)
+            resize(
+                queue, (side, side), None, source, normal.data, side, *photo.shape[:2], scale, bias
+            )
             sharpen(queue, (side, side), None, normal.data, samples[-1].data, side, _AMOUNT)
         batch: Array = cl_array.concatenate(samples, 0, queue, pool).get()
         return batch
 
-    return Pipeline(run, lambda: pool.managed_bytes + max(p.size // 3 * 4 for p in photos))
+    return Pipeline(
+        run, lambda: pool.managed_bytes + sampled * max(p.size // 3 * 4 for p in photos)
+    )
