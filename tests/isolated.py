@@ -80,26 +80,21 @@ def exhaust_memory(paths):
 def finalise_during_transfers(paths):
     """The collector can start on a copying thread, for which the caller is waiting."""
     manager = mr.MemoryManager(paths=f"{paths},large_bytes=65536,chunk_bytes=65536")
-    data = random_bits(np.random.default_rng(0), (512, 1000, 4), "uint8")
-    texture = manager.asarray(data, scope=TEXTURE)
-    running = True
+    data = random_bits(np.random.default_rng(0), (1024, 2000, 4), "uint8")
+    texture = manager.empty(data.shape, data.dtype, TEXTURE)
 
-    class Phoenix:
+    class Cycle:
         def __init__(self):
             self.itself = self
 
         def __del__(self):
-            if running:
-                manager.allocator("naive").alloc(0)
-                Phoenix()
+            manager.allocator("naive").alloc(64)
 
-    gc.freeze()  # so that full collections are quick, and frequent
-    gc.collect()
-    gc.set_threshold(1, 1, 1)
-    Phoenix()
-    for _ in range(30):
+    gc.set_threshold(10)
+    threading.setprofile(lambda *event: Cycle())  # only the copying threads start after this
+    for _ in range(10):
         assert_same(texture.copy_from(data).numpy(), data)
-    running = False
+    gc.collect()
 
 
 _until_exit = []

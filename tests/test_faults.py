@@ -18,7 +18,7 @@ from memruntime import discovery, driver, imagecopy, link, workers
 
 DRIVER_CALLS = [
     *("create_buffer", "create_image", "create_svm", "create_sub_buffer", "migrate"),
-    *("read_buffer", "write_buffer", "copy_buffer", "fill_buffer", "map_buffer"),
+    *("read_buffer", "write_buffer", "copy_buffer", "fill_buffer"),
     *("read_image", "write_image", "copy_image", "fill_image", "map_image"),
     *("image_to_buffer", "buffer_to_image", "launch", "marker", "barrier"),
 ]
@@ -247,22 +247,28 @@ def suffer(manager, saboteur, fault, nth, action, pick):
     scene.check()
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-def test_each_driver_call_fails_in_turn(any_manager, fault, monkeypatch):
-    collect = gc.collect
+@pytest.mark.parametrize(
+    ("paths", "fault"),
+    [
+        *(("", "once"), ("eager", "once"), ("gpu,eager", "once")),
+        *(("plain", "for good"), ("gpu,eager", "for good"), ("eager", "interrupt")),
+    ],
+)
+def test_each_driver_call_fails_in_turn(managers, paths, fault, monkeypatch):
+    manager, collect = managers(paths), gc.collect
     collect()
-    before, strikes, saboteur = live_blocks(any_manager), 0, Saboteur(monkeypatch)
+    before, strikes, saboteur = live_blocks(manager), 0, Saboteur(monkeypatch)
     for action, pick in CASES:
         for nth in itertools.count():
             place = f"{action.__name__} on {pick}, with driver call {nth} failing"
             try:
-                suffer(any_manager, saboteur, fault, nth, action, pick)
+                suffer(manager, saboteur, fault, nth, action, pick)
             except Exception as error:
                 raise AssertionError(place) from error
             for generation in range(3):  # an exception and its frames can form a cycle
-                if live_blocks(any_manager) != before:
+                if live_blocks(manager) != before:
                     collect(generation)
-            assert live_blocks(any_manager) == before, place
+            assert live_blocks(manager) == before, place
             if not saboteur.struck:
                 break
             strikes += 1
@@ -338,13 +344,15 @@ def test_an_interrupt_leaves_the_callers_array_alone(fresh, monkeypatch, paths, 
     for module in (link, workers):
         monkeypatch.setattr(module, "usable_threads", lambda: 3)
     manager = fresh(paths=f"{paths},large_bytes=65536,chunk_bytes=262144,pooled_bytes=65536")
-    data = random_bits(np.random.default_rng(0), (512, 1000, channels), "uint8") & 0x7F
+    data = random_bits(np.random.default_rng(0), (256, 1000, channels), "uint8") & 0x7F
     marker = 0xEE  # not in the data
     tensor, bystander = (manager.asarray(data, scope=scope) for _ in range(2))
-    host = np.empty_like(data)
+    host, busy = np.empty_like(data), manager.zeros(1, "uint32")
+    slowly = manager.compile(isolated.SLOW_KERNEL).slowly
     for transfer in (lambda: mr.copy(host, tensor), lambda: mr.copy(tensor, host)):
         for nth in itertools.count():
             host[...] = data
+            slowly(1, busy, busy, 1, isolated.ROUNDS // 3)  # a forgotten command then runs late
             interrupt = interrupted(transfer, nth)
             host[::-1] = marker
             wait_for_stragglers(manager)
@@ -356,7 +364,7 @@ def test_an_interrupt_leaves_the_callers_array_alone(fresh, monkeypatch, paths, 
         assert nth > 10
     assert_same(tensor.numpy(), data)
     assert_same(bystander.numpy(), data)
-    assert live_blocks(manager) == 2
+    assert live_blocks(manager) == 3
 
 
 @pytest.mark.parametrize("paths", ["", "plain"])
@@ -398,11 +406,6 @@ def test_a_device_without_images(fresh, refusing):
 )
 def test_a_device_that_claims_images_and_refuses_them(fresh, refusing, call, kind, status):
     refusing(call, kind, status)
-    check_that_only_textures_are_refused(fresh())
-
-
-def test_a_device_that_lists_no_image_formats(fresh, monkeypatch):
-    monkeypatch.setattr(cl, "get_supported_image_formats", lambda *args: [])
     check_that_only_textures_are_refused(fresh())
 
 

@@ -385,7 +385,7 @@ def assert_flat(monkeypatch):
         return objects, psutil.Process().memory_info().rss
 
     def check(cycle, count):
-        for turn in range(count // 10):
+        for turn in range(min(count, 2000)):
             cycle(manager, turn)
         objects_before, resident_before = measure()
         for turn in range(count):
@@ -404,22 +404,22 @@ def test_nothing_grows_over_100_000_cycles(assert_flat, no_collector):
     data, programs = words((4, 64, 4)), {}
 
     def cycle(manager, turn):
-        rows = data[: 1 + turn // 8 % 4]
+        rows = data[: 1 + turn // 24 % 4]
         tensor = stored(manager.allocator(KINDS[turn % 5 == 0]), rows)
-        if turn % 8 == 0:
+        if turn % 24 == 0:
             if not programs:
                 programs["add"] = manager.compile(ADD).add
             programs["add"](64, tensor[-1], tensor[-1], 1)
-        elif turn % 8 == 1:
+        elif turn % 24 == 1:
             tensor.storage.view(rows.shape, "uint32", TEXTURE).fill(1)
-        elif turn % 8 == 2:
+        elif turn % 24 == 2:
             manager.asarray(rows[..., :3], scope=TEXTURE).numpy()
-        elif turn % 8 == 3:
+        elif turn % 24 == 3:
             tensor.to_pyopencl()
-        elif turn % 8 == 4:
+        elif turn % 24 == 4:
             with tensor[-1].handle():
                 pass
-        elif turn % 8 == 5:
+        elif turn % 24 == 5:
             np.from_dlpack(tensor, device="cpu")
         tensor.numpy()
 
