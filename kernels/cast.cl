@@ -19,16 +19,25 @@ typedef struct { long source_start, target_start, count; REAL scale[PERIOD], bia
 #define JOIN_(a, b, c) a##b##c
 #define JOIN(a, b, c) JOIN_(a, b, c)
 
+static inline REAL scaled(global const FROM *from, long at, REAL scale, REAL bias) {
+#if FROM_HALF && RUN > 1
+    const uint bits = ((global const ushort *)from)[at], exponent = bits & 0x7c00;
+    const uint widened = ((bits & 0x7fff) << 13) + (exponent == 0x7c00 ? 224 << 23 : 112 << 23);
+    const float size = exponent ? as_float(widened) : (int)(bits & 0x3ff) * 0x1p-24f;
+    const REAL value = bits & 0x8000 ? -size : size;
+#elif FROM_HALF
+    const REAL value = vload_half(at, from);
+#else
+    const REAL value = from[at];
+#endif
+    return PLAIN ? value : value * scale + bias;
+}
+
 static inline void cast_one(global const FROM *from, global TO *to, long at, REAL scale, REAL bias) {
 #if PLAIN && FROM_INTEGER && TO_INTEGER
     to[at] = JOIN(convert_, TO, _sat)(from[at]);
 #else
-#if FROM_HALF
-    REAL value = vload_half(at, from);
-#else
-    REAL value = from[at];
-#endif
-    if (!PLAIN) value = value * scale + bias;
+    REAL value = scaled(from, at, scale, bias);
 #if TO_HALF
     vstore_half_rte(value, at, to);
 #elif TO_INTEGER
@@ -54,7 +63,14 @@ kernel void cast(global const uchar *restrict source, global uchar *restrict tar
         for (int k = 0; k < PERIOD; k++) scale[i + k] = plan.scale[k], bias[i + k] = plan.bias[k];
     for (const long stop = min(at + RUN * LANES, plan.count); at < stop; at += STRETCH) {
         const int count = stop - at < STRETCH ? stop - at : STRETCH;
-        for (int i = 0; i < count; i++) cast_one(from, to, at + i, scale[i], bias[i]);
+        int i = 0;
+#if TO_HALF
+#define AT(k) scaled(from, at + i + k, scale[i + k], bias[i + k])
+        for (; i + 8 <= count; i += 8)
+            vstore_half8_rte((JOIN(REAL, 8, ))(AT(0), AT(1), AT(2), AT(3), AT(4), AT(5), AT(6), AT(7)),
+                             0, to + at + i);
+#endif
+        for (; i < count; i++) cast_one(from, to, at + i, scale[i], bias[i]);
     }
 #else
 #define FACTOR(f, k) (phase == 0 ? plan.f[k] : phase == 1 ? plan.f[LANES + k] : plan.f[2 * LANES + k])

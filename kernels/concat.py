@@ -52,7 +52,8 @@ class Concat(Kernel):
         if not inputs:
             raise ArgumentError("concat got no tensors; pass at least one")
         first = checked = inputs[0]
-        _check_input(0, first, first, 0)
+        if not (isinstance(first, Layout) and first.shape):
+            _check_input(0, first, first, 0)
         axis = as_axis(axis, len(first.shape))
         before, after, total = first.shape[:axis], first.shape[axis + 1 :], 0
         for index, layout in enumerate(inputs):

@@ -31,7 +31,8 @@ _MAX_WIDTH = (1 << 31) - 1
 _CPU_TILE_BYTES = 16 << 10
 _CPU_ITEM_TILES = 16
 _CPU_COLUMNS = _CPU_TILE_BYTES * _CPU_ITEM_TILES
-_NARROW_UNITS = 16
+_NARROW_UNITS = 64  # in a row
+_NARROW_SOURCES = 8  # more, read in step, evict each other from the cache
 _GPU_SHAPES = {1: (4, 8), 2: (4, 4), 4: (4, 4), 8: (2, 4), 16: (1, 4)}  # unit: lanes, bands
 _GPU_LONG_RUN = 16  # times `large_bytes`
 
@@ -132,7 +133,7 @@ def _for_cpu(rows: int, ends: list[int], unit: int) -> tuple[str, str, int, int]
     band = max(1, _CPU_TILE_BYTES // width)
     items = -(-rows // (band * _CPU_ITEM_TILES)) * -(-width // _CPU_COLUMNS)
     options = f"-DTILES={_CPU_ITEM_TILES} -DCOLUMNS={_CPU_COLUMNS}"
-    if width > _NARROW_UNITS * unit:
+    if len(ends) > _NARROW_SOURCES or width > min(_NARROW_UNITS * unit, 32 * len(ends)):
         return "gather_tiles", options, band, items
     widths = ",".join(str((end - begin) // unit) for begin, end in pairwise([0, *ends]))
     options += (

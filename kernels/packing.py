@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import struct
-from math import gcd
 from pathlib import Path
 
 import numpy as np
@@ -21,10 +20,10 @@ from memruntime.strides import Shape, integer
 from memruntime.tensor import Tensor
 
 _SOURCE = Path(__file__).with_suffix(".cl")
-_PACK, _UNPACK = (Function(_SOURCE, name, cpu_run=64) for name in ("pack", "unpack"))
+_PACK, _UNPACK = (Function(_SOURCE, name, cpu_run=16) for name in ("pack", "unpack"))
 _PLAN = struct.Struct("5q")
 _BITS = {1: "uchar", 2: "ushort", 4: "uint", 8: "ulong"}
-_CPU_TILE = 128
+_CPU_TILES = {"NCHW": 4096, "NHWC": 128}
 _GPU_TILES = {"NCHW": 32, "NHWC": 8}
 _TEXTURE = "global.texture"
 
@@ -135,13 +134,13 @@ def _move(
     count, channels, height, width = _reordered(shape, order, "NCHW")
     source, target = filled(as_buffer(context, given), given), as_buffer(context, result)
     on_gpu, itemsize = gpu_group(context._allocator.device), result.dtype.itemsize
-    tile, sharers = (_GPU_TILES[order],) * 2 if on_gpu else (_CPU_TILE, 1)
+    tile, sharers = (_GPU_TILES[order],) * 2 if on_gpu else (_CPU_TILES[order], 1)
     blocks, tiles = -(-channels // 4), -(-height * width // tile)
     items = count * tiles * blocks * sharers
-    alignment = gcd(4 * itemsize, (target if function is _PACK else source).offset)
+    aligned = (target if function is _PACK else source).offset % (4 * itemsize) == 0
     options = (
         f"-DT={_BITS[itemsize]} -D{order} -DTILE={tile} -DSHARERS={sharers} "
-        f"-DALIGNMENT={alignment} -DINDEX={'uint' if items < 1 << 31 else 'ulong'}"
+        f"-DVECTORS={int(on_gpu and aligned)} -DINDEX={'uint' if items < 1 << 31 else 'ulong'}"
     )
     plan = _PLAN.pack(items, height * width, channels, blocks, tiles)
     launch(context, function, options, items, source, target, plan)

@@ -62,6 +62,16 @@ def test_cast_rounds_to_even_saturates_and_makes_nan_zero(manager):
     assert_same(mr.cast.reference(data, "uint8", 2), expected)
 
 
+def test_cast_of_every_kind_of_half(each_manager):
+    data = (
+        np.r_[0:0xFC00:61, 1, 0x3FF, 0x400, 0x7BFF, 0x7C00, 0x8000, 0xFC00].astype("u2").view("f2")
+    )
+    found = mr.cast(each_manager.asarray(data), "float32").numpy()
+    numbers = ~np.isnan(data)
+    assert_same(found[numbers], data[numbers].astype("float32"))
+    assert np.isnan(found[~numbers]).all()
+
+
 def test_cast_of_views_textures_and_batches(each_manager):
     rng = np.random.default_rng(3)
     arrays = [random_bits(rng, shape, "uint8") for shape in [(4, 6, 3), (95, 90, 3), (1, 2, 3)]]

@@ -31,7 +31,7 @@ def test_every_axis(any_manager, dtype):
 @pytest.mark.parametrize("widths", [(3, 1), (1, 1, 1), (4, 4), (70, 33, 16, 9, 5, 2, 64, 129)])
 def test_narrow_rows_of_bytes(any_manager, widths):
     rng = np.random.default_rng(1)
-    for rows in (2, 16, 131):
+    for rows in (2, 16, 300):
         check(any_manager, arrays_along(rng, (rows, 0), 1, widths, "uint8"), 1)
 
 
