@@ -160,6 +160,12 @@ def test_users_text_stays_text(folder):
     assert ElementTree.parse("out.svg").getroot().tag.endswith("svg")
 
 
+def test_a_name_that_the_locale_cannot_spell(folder, python):
+    (folder / "in.csv").write_text(HEADER + "poids é,0,1,8\n", encoding="utf-8")
+    result = python("-m", "memruntime", "stats", "in.csv", PYTHONIOENCODING="ascii")
+    assert result.returncode == 0 and "poids \\xe9" in result.stdout
+
+
 @pytest.mark.parametrize(
     ("content", "arguments", "message"),
     [
