@@ -75,7 +75,7 @@ class CompiledGraph:
 
     def run(self, inputs: Inputs = ()) -> Results:
         """Run, and wait for the downloads."""
-        transit = self._transit(inputs, overlapping=False)
+        transit = self._transit(inputs)
         for id, whole in self._in_parts.items():
             transit.results[id] = self._link.result(whole.shape, whole.dtype, whole.nbytes)
         self._execute(transit, None)
@@ -83,7 +83,7 @@ class CompiledGraph:
 
     def submit(self, inputs: Inputs = (), *, timed: bool = False) -> PendingRun:
         """Start a run. The inputs may be changed as soon as this returns."""
-        transit, device = self._transit(inputs, overlapping=True), self._allocator.device
+        transit, device = self._transit(inputs), self._allocator.device
         with translated:
             try:
                 lane = self._idle_lanes.pop()
@@ -121,13 +121,11 @@ class CompiledGraph:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _transit(self, inputs: Inputs, overlapping: bool) -> Transit:
+    def _transit(self, inputs: Inputs) -> Transit:
         checked, results = self._checked(inputs), dict.fromkeys(self._result_ids)
         for id, spec in self._kept.items():
             results[id] = allocate(self._allocator, spec)
-        transit = Transit(self._allocator.runtime, checked, results)
-        transit.pin_inputs(overlapping)
-        return transit
+        return Transit(self._allocator.runtime, checked, results)
 
     def _execute(self, transit: Transit, stopwatch: Stopwatch | None) -> None:
         with self._lock, translated:

@@ -33,7 +33,7 @@ _CPU_ITEM_TILES = 16
 _CPU_COLUMNS = _CPU_TILE_BYTES * _CPU_ITEM_TILES
 _NARROW_UNITS = 64  # in a row
 _NARROW_SOURCES = 8  # more, read in step, evict each other from the cache
-_GPU_SHAPES = {1: (4, 8), 2: (4, 4), 4: (4, 4), 8: (2, 4), 16: (1, 4)}  # unit: lanes, bands
+_GPU_SHAPES = {1: (8, 8), 2: (4, 4), 4: (4, 2), 8: (2, 4), 16: (1, 4)}  # unit: lanes, bands
 _GPU_LONG_RUN = 16  # times `large_bytes`
 
 

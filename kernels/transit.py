@@ -32,6 +32,8 @@ class Transit:
         self.results = results
         self._runtime = runtime
         self._events: list[cl.Event] = []
+        if runtime.device.paths.pinned_staging and len(inputs) > 1:
+            self._pin_inputs()
 
     def upload(self, target: Tensor, source: Any, by_way_of: Tensor | None = None) -> None:
         """`by_way_of` is a buffer as large as a texture `target`."""
@@ -69,14 +71,9 @@ class Transit:
             and data.size > 0
         )
 
-    def pin_inputs(self, overlapping: bool) -> None:
-        """Arrays that are each too small for threads are copied to pinned memory side by side.
-
-        A transfer that is to overlap kernels needs pinned memory, even for one array.
-        """
+    def _pin_inputs(self) -> None:
+        """Arrays that are each too small for threads are copied to pinned memory side by side."""
         paths, host = self._runtime.device.paths, self._runtime.host
-        if not paths.pinned_staging:
-            return
         starts, total = {}, 0
         for id, data in self.inputs.items():
             if (
@@ -87,8 +84,7 @@ class Transit:
             ):
                 starts[id] = total
                 total += data.nbytes + -data.nbytes % 64
-        small = total < paths.large_bytes
-        if not (total and overlapping if small else len(starts) > 1):
+        if len(starts) < 2 or total < paths.large_bytes:
             return
         # Few distinct sizes, so that changing photos do not keep growing the pool.
         pinned = host.empty((1 << (total - 1).bit_length(),), BYTE)
@@ -99,7 +95,7 @@ class Transit:
             data = self.inputs[id]
             self.inputs[id] = np.ndarray(data.shape, data.dtype, pinned, start)
             pairs.append((self.inputs[id], data))
-        share(_copy_pairs, pairs, 1 if small else min(usable_threads(), len(pairs)))
+        share(_copy_pairs, pairs, min(usable_threads(), len(pairs)))
 
 
 def _copy_pairs(lane: int, pairs: Iterator[tuple[Array, Array]]) -> None:

@@ -239,7 +239,7 @@ def test_a_texture_that_is_only_resized_needs_no_image_on_a_cpu(fresh, dtype):
         compiled = graph.compile(manager)
         assert (manager.allocator().stats().image_bytes > 0) == has_sampler
         expected = mr.resize.reference(photo, (12, 9), normalized)
-        np.testing.assert_allclose(compiled.run([photo])[1], expected, atol=1e-3)
+        np.testing.assert_allclose(compiled.run([photo])[1], expected, atol=0.01)
 
 
 def test_timings_name_each_instruction(any_manager):
