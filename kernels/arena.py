@@ -17,6 +17,14 @@ from memruntime.storage import Storage
 Lifetimes = dict[Value, tuple[int, int]]
 
 
+class _PlotTracker(Tracker):
+    """Exports hold a tracker, so it is what keeps the arena alive for them."""
+
+    __slots__ = ("arena",)
+
+    arena: Storage
+
+
 class Plot(Storage):
     """Part of the arena as a Storage of its own, so that tensors on it take every fast path."""
 
@@ -38,11 +46,12 @@ class Plot(Storage):
 
     def _tracked(self) -> Tracker:
         if self._tracker is None:
-            tracker = super()._tracked()
-            tracker.owns_block = False
-            tracker.foreign.append(self._arena)
+            self._check_usable()
+            tracker = _PlotTracker(self.allocator, self.nbytes, None)
+            tracker.arena, tracker.owns_block = self._arena, False
+            self._tracker, tracker.block, self._block = tracker, self._block, None
             self._unsettled.append(self)
-        return super()._tracked()
+        return self._tracker
 
     def settle(self) -> None:
         """Be plain bytes again, after a kernel made a texture or an export of them."""
