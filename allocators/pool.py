@@ -14,6 +14,7 @@ import itertools
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, TypeVar
 
 from memruntime.allocators.blocks import Block, Key, Slab
@@ -164,36 +165,34 @@ class Pool:
             )
         size = length
         if length and image is None:
-            size = min(round_up(length + self.guard, self.alignment), self.max_slab)
-
-        def attempt() -> Block:
-            with self._lock:
-                if self._busy:  # a finaliser inside an allocation: leave the policy's state alone
-                    return self._open(key, charged, length, size, image, Pool._place)
-                block = self._exclusively(
-                    lambda: self._open(key, charged, length, size, image, type(self)._place)
-                )
-                assert block is not None
-                return block
+            size += self.guard + -(length + self.guard) % self.alignment
+            if size > self.max_slab:
+                size = self.max_slab
 
         try:
-            return attempt()
+            return self._attempt(key, charged, length, size, image)
         except OutOfMemoryError:
             if self._rescue is None:
                 raise
-        return self._rescue(attempt, length)
+        return self._rescue(partial(self._attempt, key, charged, length, size, image), length)
+
+    def _attempt(self, *request: Any) -> Block:
+        with self._lock:
+            # From a finaliser inside an allocation, leave the policy's state alone.
+            block = self._exclusively(self._open, type(self)._place, *request)
+            return block or self._open(Pool._place, *request)
 
     def _open(
         self,
+        place: Callable[[Any, int, int, Hashable | None], tuple[Slab, int]],
         key: Key,
         charged: int,
         length: int,
         size: int,
         image: Hashable | None,
-        place: Callable[[Any, int, int, Hashable | None], tuple[Slab, int]],
     ) -> Block:
         slab, offset = place(self, charged, size, image) if size else (_NO_SLAB, 0)
-        block = Block(key, charged, length, slab, offset, min(size, slab.size))
+        block = Block(key, charged, length, slab, offset, size if size < slab.size else slab.size)
         self.live[block] = None
         self.allocations += 1
         self.requested += charged
@@ -201,7 +200,7 @@ class Pool:
             self.peak_requested = self.requested
         return block
 
-    def _exclusively(self, change: Callable[[], T]) -> T | None:
+    def _exclusively(self, change: Callable[..., T], *arguments: Any) -> T | None:
         """Settle the frees and then run `change`. Does nothing from inside another change."""
         with self._lock:
             if self._busy:
@@ -209,7 +208,7 @@ class Pool:
             try:
                 self._busy = True
                 self._settle_frees()
-                return change()
+                return change(*arguments)
             except OutOfMemoryError:
                 raise
             except BaseException:  # an interrupt can land between any two lines
@@ -219,6 +218,8 @@ class Pool:
                 self._busy = False
 
     def _settle_frees(self) -> None:
+        if self.budget.dropped_later:
+            self.budget.dropped_later.clear()
         recent, returned = self._recent, self._returned
         while recent:
             try:
@@ -229,6 +230,7 @@ class Pool:
             block = returned.popleft()
             del self.live[block]
             self.requested -= block.charged
+            block.handle = block.alias = None  # they must not outlive the range's next owner
             if block.size:
                 self._vacate(block)
 

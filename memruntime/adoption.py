@@ -11,7 +11,8 @@ from memruntime.allocator import Allocator
 from memruntime.allocators.blocks import Block, Slab
 from memruntime.coherence import Exposure, Mirror, Tracker
 from memruntime.errors import ArgumentError, ArgumentTypeError
-from memruntime.exports import Lease, check_queue
+from memruntime.exports import check_queue
+from memruntime.imagekernels import Rect
 from memruntime.layout import Layout
 from memruntime.memory import Memory
 from memruntime.scopes import TEXTURE_SCOPES
@@ -64,13 +65,13 @@ def _adopt_buffer(allocator: Allocator, buffer: Any, layout: Layout, queue: Any)
             f"shape {layout.shape} of {layout.dtype} needs {layout.stop} bytes, and the buffer "
             f"has {buffer.size}; shrink the shape"
         )
-    storage = getattr(buffer, "memruntime_storage", None)
-    tracker = storage._tracked() if storage else getattr(buffer, "memruntime_tracker", None)
+    lease = getattr(buffer, "memruntime_lease", None)
+    owner = lease and lease.held[0]
+    tracker = owner._tracked() if isinstance(owner, Storage) else owner
     start = 0
-    if tracker is not None and tracker.allocator.runtime is allocator.runtime:
-        if not hasattr(buffer, "memruntime_lease"):
-            buffer.memruntime_lease = Lease(tracker)
-        alive: Any = weakref.ref(buffer.memruntime_lease)
+    if tracker and tracker.allocator.runtime is allocator.runtime and buffer.size == tracker.nbytes:
+        tracker.note_lease(lease)
+        alive: Any = weakref.ref(lease)
     else:
         # Commands go to the parent: PoCL 3 crashes on copies between images and sub-buffers.
         parent = buffer.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT)
@@ -107,7 +108,7 @@ def _adopt_image(allocator: Allocator, image: Any, shape: Any, dtype: Any, queue
     tracker = allocator.runtime.adopted.get(image.int_ptr)
     if tracker is None:
         tracker = allocator.runtime.adopted[image.int_ptr] = Tracker(allocator, layout.nbytes, None)
-        mirror = Mirror(format, 0, *extent)
+        mirror = Mirror(format, 0, Rect(0, 0, *extent))
         mirror.image = cl.Image.from_int_ptr(image.int_ptr)
         tracker.begin_as(mirror)
     assert tracker.home is not None

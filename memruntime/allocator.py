@@ -17,12 +17,14 @@ from memruntime.allocators.history import Recorder
 from memruntime.allocators.pool import Pool
 from memruntime.allocators.pooled import PooledPool
 from memruntime.allocators.stats import Stats
-from memruntime.coherence import Claim, Mirror, Tracker
+from memruntime.coherence import Claim, Mirror, Tracker, image_request
 from memruntime.debug import GUARD_BYTES, Debugger, calling_line
 from memruntime.errors import ArgumentError, StateError
 from memruntime.formats import Format
 from memruntime.imagecopy import ImageCopier
+from memruntime.imagekernels import Rect
 from memruntime.layout import Layout, layout_of
+from memruntime.leases import Lease, leased
 from memruntime.memory import handle_of
 from memruntime.runtime import Runtime
 from memruntime.scopes import GLOBAL
@@ -33,6 +35,9 @@ if TYPE_CHECKING:
     from memruntime.tensor import Tensor
 
 POOLS: dict[str, type[Pool]] = {"pooled": PooledPool, "naive": Pool}
+
+_PLANS_KEPT = 1024
+_ImagePlan = tuple[Layout, Format, Rect, Request]  # holding the layout keeps its id unique
 
 # Called with each new allocator. This is how `memruntime stats --run` finds a script's.
 observers: list[Callable[[Allocator], None]] = []
@@ -85,6 +90,7 @@ class Allocator:
         self.take, self.give = source.take, source.give
         self.scratch = functools.partial(Scratch, source)
         self.images = ImageCopier(device, runtime.link, runtime.image_kernels, self.scratch)
+        self._lone_images: dict[int, _ImagePlan] = {}
         for observer in observers:
             observer(self)
 
@@ -102,27 +108,39 @@ class Allocator:
 
     def __call__(self, nbytes: int) -> Any:
         """What pyopencl's `allocator=` calls: a `cl.Buffer` whose memory returns when it dies."""
+        if self.pool.budget.dropped_later:
+            self.pool.budget.dropped_later.clear()
         storage = self.alloc(nbytes)
         if not nbytes or storage._block is None:
             return None  # as pyopencl's own allocators do
         try:
-            handle: Any = cl.Buffer.from_int_ptr(handle_of(storage._block).int_ptr)
+            return leased(handle_of(storage._block), Lease(self.runtime, storage))
         except cl.Error as error:
             raise driver.translate(error) from error
-        handle.memruntime_storage = storage
-        return handle
 
     def empty(self, layout: Layout) -> Tensor:
         """A new tensor with a dense layout, in a Storage of its own."""
         nbytes = layout.nbytes
         if layout.scope != GLOBAL and nbytes:
-            format = self.texture_format(layout)
-            width, height = layout.extent
-            if format.padded or not self.device.memory.can_alias(width, format.texel_bytes, 0):
-                tracker, mirror = Tracker(self, nbytes, None), Mirror(format, 0, width, height)
-                tracker.begin_as(mirror)
-                return self.make_view(Storage(self, nbytes, None, tracker), layout, mirror.claim())
+            plan = self._lone_images.get(id(layout)) or self._plan_lone_image(layout)
+            if plan is not None:
+                tracker, mirror = Tracker(self, nbytes, None), Mirror(plan[1], 0, plan[2])
+                tracker.begin_as(mirror, plan[3])
+                mirror.own_layout = layout
+                return self.make_view(Storage(self, nbytes, None, tracker), layout, Claim(mirror))
         return self.alloc(nbytes).view_as(layout)
+
+    def _plan_lone_image(self, layout: Layout) -> _ImagePlan | None:
+        """None if the texture had better alias a buffer."""
+        format = self.texture_format(layout)
+        width, height = layout.extent
+        if not format.padded and self.device.memory.can_alias(width, format.texel_bytes, 0):
+            return None
+        if len(self._lone_images) > _PLANS_KEPT:
+            self._lone_images.clear()
+        request = image_request(format, width, height, layout.nbytes)
+        plan = self._lone_images[id(layout)] = layout, format, Rect(0, 0, width, height), request
+        return plan
 
     def texture_format(self, layout: Layout) -> Format:
         """Raises if this device cannot have such a texture."""
@@ -136,25 +154,25 @@ class Allocator:
         return format
 
     def stats(self) -> Stats:
-        self.source.settle()
+        self._settle()
         return dataclasses.replace(self.pool.stats(), host_bytes=self.runtime.host.reserved)
 
     def trim(self) -> None:
         """Return all idle memory: empty slabs, unused images and cached host memory."""
         if not self.device.refusal:
             self.runtime.drop_unviewed_images()
-            self.source.settle()
+            self._settle()
             self.pool.trim()
             self.runtime.host.trim()
             self.runtime.finish()
 
     def reset_peaks(self) -> None:
-        self.source.settle()
+        self._settle()
         self.pool.reset_peaks()
 
     def validate(self) -> None:
         """Check the pool's invariants, and in debug mode every guard. Raises `CorruptionError`."""
-        self.source.settle()
+        self._settle()
         self.pool.validate()
         if self.debugger is not None and not self.device.refusal:
             for block in list(self.debugger.sites):
@@ -183,6 +201,12 @@ class Allocator:
         if self.recorder is None:
             raise StateError("a trace needs MemoryManager(record=True) or MEMRUNTIME_RECORD=1")
         snapshot.save_trace(self.recorder, path)
+
+    def _settle(self) -> None:
+        if not self.device.refusal:
+            self.device.parking.collect()
+        self.pool.budget.dropped_later.clear()
+        self.source.settle()
 
     def label(self, block: Block) -> str:
         """What is known of a live block, to follow its size in a message."""

@@ -12,16 +12,23 @@ from memruntime.scopes import GLOBAL
 from memruntime.storage import Access, Storage, View
 
 
-def lies_in_place(view: View) -> bool:
-    """Whether it has a handle of its own. Raises for a texture view that is no legal image."""
-    layout = view.layout
+def lies_in_place(view: View, lasting: bool = False) -> bool:
+    """Whether it can have a handle of its own: for one command, or a `lasting` one.
+
+    Raises for a texture view that is no legal image.
+    """
+    layout, storage = view.layout, view.storage
     if layout.scope != GLOBAL:
+        if view._own_image() is not None:
+            return True
         layout.folded()
-        return view._own_image() is not None
-    return (
-        layout.contiguous
-        and layout.offset % view.storage.allocator.device.memory.view_alignment == 0
-    )
+        return False
+    device = storage.allocator.device
+    if not layout.contiguous or layout.offset % device.memory.view_alignment:
+        return False
+    if layout.nbytes == storage.nbytes or not device.paths.lone_sub_buffers:
+        return True
+    return not (lasting or (storage._tracker is not None and storage._tracker.has_handles_out))
 
 
 def dense_stand_in(view: View) -> View:

@@ -52,29 +52,29 @@ class Mirror:
         "dirty",
         "format",
         "image",
+        "own_layout",
         "row_bytes",
         "stale",
         "start",
         "stop",
         "whole",
+        "window",
     )
 
-    def __init__(self, format: Format, start: int, width: int, height: int) -> None:
+    def __init__(self, format: Format, start: int, whole: Rect) -> None:
         self.format = format
-        self.whole = Rect(0, 0, width, height)
-        self.row_bytes = width * format.texel_bytes
+        self.whole = whole
+        self.row_bytes = whole[2] * format.texel_bytes
         self.start = start
-        self.stop = start + height * self.row_bytes
+        self.stop = start + whole[3] * self.row_bytes
         self.image: Any = None
         self.block: Block | None = None
         self.aliased = False
         self.stale: Rows | None = None
         self.dirty: Rows | None = None
+        self.own_layout: object = None  # the last that was found to be exactly this image
+        self.window: Any = None  # the last layout asked about, and its window
         self.claimed: Callable[[], Claim | None] = _nobody
-
-    @property
-    def shape(self) -> ImageShape:
-        return ImageShape(self.format.order, self.format.type, *self.whole[2:])
 
     def claim(self) -> Claim:
         claim = self.claimed()
@@ -85,6 +85,8 @@ class Mirror:
 
     def widened(self, rows: Rows | None, start: int, stop: int) -> Rows:
         """`rows`, with those that the bytes [start, stop) touch."""
+        if start <= self.start and self.stop <= stop:
+            return 0, self.whole[3]
         first = max(0, (start - self.start) // self.row_bytes)
         last = min(self.whole.height, -((self.start - stop) // self.row_bytes))
         return (first, last) if rows is None else (min(rows[0], first), max(rows[1], last))
@@ -93,7 +95,8 @@ class Mirror:
         return self.start + rows[0] * self.row_bytes, self.start + rows[1] * self.row_bytes
 
     def rect_of(self, rows: Rows) -> Rect:
-        return Rect(0, rows[0], self.whole.width, rows[1] - rows[0])
+        height = rows[1] - rows[0]
+        return self.whole if height == self.whole[3] else Rect(0, rows[0], self.whole[2], height)
 
 
 def _nobody() -> None:
@@ -120,6 +123,7 @@ class Tracker:
         "_behind",
         "_by_key",
         "_depth",
+        "_leases",
         "_longest",
         "_ordered",
         "_prune_at",
@@ -141,12 +145,13 @@ class Tracker:
         self.block = block
         self.owns_block = True
         self.home: Mirror | None = None  # the image that the Storage began as
-        self.foreign: list[object] = []  # the caller's own objects, if it began as one of those
+        self.foreign: list[Any] = []  # the caller's own objects, if it began as one of those
         self.read_only = False
         self.mapped = False
         self.exposures: list[Exposure] = []
         self._by_key: dict[tuple[int, Rect, Format], Mirror] = {}
         self._ordered: list[Mirror] = []  # by start, without the aliased ones
+        self._leases: tuple[Callable[[], object], ...] = ()
         self._longest = 0
         self._prune_at = nbytes  # bytes of new mirrors until the next look for unviewed ones
         self._depth = 0
@@ -156,40 +161,58 @@ class Tracker:
     def __del__(self) -> None:
         self.dead = True  # in a cycle, another finaliser may still come to use us
         device = self.allocator.device
-        if not forking.inherited():
+        if self.exposures and not forking.inherited():
             for exposure in self.exposures:
                 if exposure.queue is not None:
                     try:
                         join_queues(device.queue, exposure.queue)
                     except cl.Error:
                         exposure.queue.finish()
-        if self.foreign:  # they may own host memory that queued commands use
-            device.parking.park(self.foreign)
+        if self.foreign and any(kept.flags & cl.mem_flags.USE_HOST_PTR for kept in self.foreign):
+            device.parking.park(self.foreign)  # queued commands may use their host memory
         for mirror in self._by_key.values():
             self._discard(mirror)
         if self.block is not None and self.owns_block:
             self.allocator.give(self.block)
 
-    def begin_as(self, mirror: Mirror) -> None:
-        """Make an image the Storage's only memory. It is from the pool, unless it has one."""
-        if mirror.image is None:
-            self._give_image(mirror, charged=self.nbytes)
-        mirror.dirty = 0, mirror.whole.height
-        self.home = mirror
-        self._register(mirror)
+    def begin_as(self, mirror: Mirror, request: Request | None = None) -> None:
+        """Make an image the Storage's only memory: the mirror's own, or else one from the pool."""
+        if request is not None:
+            mirror.block = block = self.allocator.take(request)
+            mirror.image = block.slab.memory
+        mirror.dirty = 0, mirror.whole[3]
+        self.home = self._by_key[0, mirror.whole, mirror.format] = mirror
+        self._ordered.append(mirror)
+        self._longest = self.nbytes
+
+    def note_lease(self, lease: object) -> None:
+        others = (ref for ref in self._leases if ref() not in (None, lease))
+        self._leases = (*others, weakref.ref(lease))
+
+    @property
+    def has_handles_out(self) -> bool:
+        if self.foreign or any(ref() is not None for ref in self._leases):
+            return True
+        if self._leases:  # the dead ones may have left their handles there
+            self.allocator.pool.budget.dropped_later.clear()
+        return False
 
     def need_block(self) -> Block:
         if self.block is None:
-            self.block = self.allocator.take(Request(0, self.nbytes))
+            block = self.allocator.take(Request(0, self.nbytes))
+            if self.block is None:
+                self.block = block
+            else:  # a finaliser inside the allocation got there first
+                self.allocator.give(block)
         return self.block
 
     def mirror(self, format: Format, start: int, width: int, height: int) -> Claim:
-        mirror = Mirror(format, start, width, height)
+        mirror = Mirror(format, start, Rect(0, 0, width, height))
         known = self._by_key.get((start, mirror.whole, format))
         if known is not None:
             return known.claim()
         block, memory = self.need_block(), self.allocator.device.memory
-        nbytes = mirror.stop - start
+        nbytes, request = mirror.stop - start, image_request(format, width, height, charged=0)
         if self._prune_at < nbytes:
             self.prune()
         if (
@@ -197,10 +220,15 @@ class Tracker:
             and not format.padded
             and memory.can_alias(width, format.texel_bytes, start)
         ):
-            mirror.image, mirror.aliased = memory.alias(block, start, nbytes, mirror.shape), True
+            mirror.image, mirror.aliased = memory.alias(block, start, nbytes, request.image), True
         else:
-            self._give_image(mirror, charged=0)
+            mirror.block = self.allocator.take(request)
+            mirror.image = mirror.block.slab.memory
             mirror.stale = 0, height
+        known = self._by_key.get((start, mirror.whole, format))
+        if known is not None:  # a finaliser inside the allocation got there first
+            self._discard(mirror)
+            return known.claim()
         claim = mirror.claim()
         self._register(mirror)
         self._prune_at -= nbytes
@@ -336,6 +364,8 @@ class Tracker:
 
     def _overlapping(self, start: int, stop: int) -> list[Mirror]:
         mirrors = self._ordered
+        if len(mirrors) == 1:
+            return mirrors if mirrors[0].start < stop and start < mirrors[0].stop else []
         if len(mirrors) > 4:
             first = bisect_left(mirrors, start - self._longest, key=_start)
             mirrors = mirrors[first : bisect_left(mirrors, stop, key=_start)]
@@ -347,15 +377,15 @@ class Tracker:
             insort(self._ordered, mirror, key=_start)
             self._longest = max(self._longest, mirror.stop - mirror.start)
 
-    def _give_image(self, mirror: Mirror, charged: int) -> None:
-        length = mirror.whole.width * mirror.whole.height * mirror.format.stored_texel_bytes
-        mirror.block = self.allocator.take(Request(charged, length, mirror.shape))
-        mirror.image = mirror.block.slab.memory
-
     def _discard(self, mirror: Mirror) -> None:
         block, mirror.block, mirror.image = mirror.block, None, None
         if block is not None:
             self.allocator.give(block)
+
+
+def image_request(format: Format, width: int, height: int, charged: int) -> Request:
+    shape = ImageShape(format.order, format.type, width, height)
+    return Request(charged, width * height * format.stored_texel_bytes, shape)
 
 
 def _start(mirror: Mirror) -> int:

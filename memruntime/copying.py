@@ -25,7 +25,16 @@ def copy(dst: Any, src: Any, *, flat: bool = False) -> None:
         if not isinstance(dst, View):
             _into_host(as_target(dst), src, flat)
         elif isinstance(src, View):
-            _check(dst.layout, src.layout, flat)
+            to, of, target, source = dst.layout, src.layout, dst.storage, src.storage
+            alike = to.dtype is of.dtype and to.shape == of.shape and to.size
+            if (
+                alike
+                and target.allocator is source.allocator
+                and not target.allocator.device.refusal
+            ):
+                transfer.copy_on_device(dst, src)  # which finds out if one is released
+                return
+            _check(to, of, flat)
             _between_views(dst, src)
         else:
             array = as_source(src, dst.layout.dtype)
@@ -42,18 +51,20 @@ def assign(target: View, value: Any) -> None:
         copy(target, _relaid(value, value.layout.broadcast_to(layout.shape)))
         return
     array = as_source(value, layout.dtype)
-    strides = broadcast_strides(array.shape, array.strides, layout.shape)
     if array.size != 1:
+        strides = broadcast_strides(array.shape, array.strides, layout.shape)
         if array.shape != layout.shape:
             repeated = np.lib.stride_tricks.as_strided(as_raw(array), layout.shape, strides)
             array = repeated.view(array.dtype)
         copy(target, array)
         return
-    _check_dtype(layout.dtype, array.dtype)
+    if array.ndim or array.dtype is not layout.dtype:
+        _check_dtype(layout.dtype, array.dtype)
+        array = _native(array.reshape(()), layout.dtype)
     target.storage._check_usable()
     if layout.size:
         try:
-            transfer.fill(target, _native(array.reshape(()), layout.dtype))
+            transfer.fill(target, array)
         except cl.Error as error:
             raise driver.translate(error) from error
 

@@ -45,6 +45,7 @@ set_bytes = _cl.Kernel._set_arg_buf
 # NVIDIA silently cuts the count of a fill, and the buffer offset of an image copy, to 32 bits.
 SAFE_BYTES = 1 << 31
 
+_SHORT_FILL = 4096
 _LONG_PATTERN = 16
 _MEMORY_CODES = (
     cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
@@ -73,6 +74,9 @@ def fill_range(
     queue: cl.CommandQueue, buffer: Any, pattern: bytes, start: int, nbytes: int
 ) -> None:
     """`start` and `nbytes` are multiples of the pattern's size, which is a power of two."""
+    if nbytes <= _SHORT_FILL:
+        fill_buffer(queue, buffer, pattern, start, nbytes)
+        return
     # Drivers write one pattern at a time, so a longer one is faster.
     pattern *= max(1, gcd(_LONG_PATTERN, start, nbytes) // len(pattern))
     for done in range(0, nbytes, SAFE_BYTES):

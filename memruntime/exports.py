@@ -15,6 +15,7 @@ from memruntime.binding import dense_stand_in, handle_for, lies_in_place
 from memruntime.coherence import Exposure, Tracker
 from memruntime.dtypes import BYTE, Array
 from memruntime.errors import ArgumentError, ExportError
+from memruntime.leases import Lease, leased
 from memruntime.memory import handle_of
 from memruntime.scopes import GLOBAL
 from memruntime.storage import BUFFER, IMAGE, READ, Access, View
@@ -23,13 +24,6 @@ if TYPE_CHECKING:
     import pyopencl.array
 
 _DLPACK_CPU, _DLPACK_OPENCL = (1, 0), (4, 0)
-
-
-class Lease:
-    """Hung on an exported object. The export lasts as long as this does."""
-
-    def __init__(self, tracker: Tracker | None, *held: object) -> None:
-        self._held = tracker, held
 
 
 class _HostLease(Lease):
@@ -55,6 +49,12 @@ def exclusive(view: View) -> Iterator[Tracker]:
         raise driver.translate(error) from error
 
 
+def lend(tracker: Tracker, *held: object) -> Lease:
+    lease = Lease(tracker.allocator.runtime, tracker, *held)
+    tracker.note_lease(lease)
+    return lease
+
+
 def check_queue(context: cl.Context, own: cl.CommandQueue, queue: Any) -> cl.CommandQueue | None:
     """`queue` if it is another queue of the context, and None if it is the manager's."""
     if queue is None or queue == own:
@@ -71,13 +71,13 @@ def raw_handle(view: View, queue: cl.CommandQueue | None) -> Iterator[Any]:
     view.storage._check_usable()
     if not view.layout.size:
         raise ExportError("an empty tensor has no buffer or image; check .size first")
-    shown = view if lies_in_place(view) else dense_stand_in(view)
+    shown = view if lies_in_place(view, lasting=True) else dense_stand_in(view)
     layout = shown.layout
     exposure = Exposure(lambda: True, layout.start, layout.stop, None, other)
     try:
         with exclusive(shown) as tracker, Access(shown, READ, _side(shown)) as access:
             inner = handle_for(access, shown)
-            handle = _leased(inner, Lease(tracker, inner, shown._claim))
+            handle = leased(inner, lend(tracker, inner, shown._claim))
             exposure.mirror = access.mirror
             tracker.expose(exposure)
     except BaseException:
@@ -102,9 +102,8 @@ def to_pyopencl(view: View) -> pyopencl.array.Array:
     with exclusive(view) as tracker:
         if layout.size:
             inner = handle_of(tracker.need_block())
-            lease = Lease(tracker, inner)
-            handle = _leased(inner, lease)
-            handle.memruntime_tracker = tracker
+            lease = lend(tracker, inner)
+            handle = leased(inner, lease)
             tracker.expose(Exposure(weakref.ref(lease), 0, tracker.nbytes))
     return pyopencl.array.Array(
         allocator.device.queue,
@@ -199,7 +198,7 @@ def _shared_array(view: View) -> tuple[Array, Lease]:
     """An array over the view's own bytes, which are not yet known to be current."""
     layout = view.layout
     with exclusive(view) as tracker:
-        lease = _HostLease(tracker)
+        lease = _HostLease(tracker.allocator.runtime, tracker)
         if not layout.size:
             return np.empty(layout.shape, layout.dtype), lease
         block = tracker.need_block()
@@ -207,10 +206,3 @@ def _shared_array(view: View) -> tuple[Array, Lease]:
     lease.__array_interface__ = whole.__array_interface__
     data = np.asarray(lease, BYTE)
     return np.ndarray(layout.shape, layout.dtype, data, layout.offset, layout.strides), lease
-
-
-def _leased(inner: Any, lease: Lease) -> Any:
-    """A Python object of its own for the driver's object, so that its death can be seen."""
-    handle: Any = cl.MemoryObject.from_int_ptr(inner.int_ptr)
-    handle.memruntime_lease = lease
-    return handle

@@ -16,6 +16,8 @@ REFUSAL = (
 
 
 class ForkAware(Protocol):
+    def before_fork(self) -> None: ...
+
     def forked(self, child: bool) -> None: ...
 
 
@@ -41,6 +43,11 @@ def keep_for_ever(driver_objects: object) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(driver_objects))
 
 
+def _before_fork() -> None:
+    for watcher in () if _inherited else list(watchers):
+        watcher.before_fork()
+
+
 def _after_fork(child: bool) -> None:
     global _inherited
     if child:
@@ -51,5 +58,7 @@ def _after_fork(child: bool) -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        after_in_child=lambda: _after_fork(True), after_in_parent=lambda: _after_fork(False)
+        before=_before_fork,
+        after_in_child=lambda: _after_fork(True),
+        after_in_parent=lambda: _after_fork(False),
     )

@@ -10,7 +10,7 @@ import numpy as np
 from memruntime.dtypes import BYTE, Array, DType, device_dtype, raw_dtype
 from memruntime.errors import ArgumentError, ArgumentTypeError, DTypeError
 
-_PYTHON_SCALARS = (bool, int, float, complex, str)
+_PYTHON_VALUES = (int, float, complex, str, bytes, list, tuple, range)
 
 
 def as_source(data: Any, dtype: DType | None = None) -> Array:
@@ -19,7 +19,7 @@ def as_source(data: Any, dtype: DType | None = None) -> Array:
         array = data
     elif isinstance(data, bytes) and (dtype is None or dtype.kind not in "SV"):
         array = np.frombuffer(data, BYTE)
-    elif isinstance(data, (*_PYTHON_SCALARS, bytes, list, tuple, range)):
+    elif isinstance(data, _PYTHON_VALUES):
         array = _from_python(data, dtype)
     else:
         array = _from_array_like(data)
@@ -30,12 +30,12 @@ def as_source(data: Any, dtype: DType | None = None) -> Array:
 
 def as_target(data: Any) -> Array:
     """A writable array over the caller's own memory."""
-    array = None
-    if not isinstance(data, (*_PYTHON_SCALARS, list, tuple, range, np.generic)):
+    array = data if type(data) is np.ndarray else None
+    if array is None and not isinstance(data, (*_PYTHON_VALUES, np.generic)) and _is_on_host(data):
         array = _from_array_like(data)
         if array is not data and array.base is None:  # it gave a copy
             array = None
-    if array is None or not _is_on_host(data):
+    if array is None:
         raise ArgumentTypeError(
             f"cannot copy into a {type(data).__name__}; pass a tensor or a writable host array"
         )
@@ -56,20 +56,24 @@ def assign_swapped(target: Array, source: Array) -> None:
 
 
 def _from_python(data: Any, dtype: DType | None) -> Array:
-    leaf = data
-    while isinstance(leaf, list | tuple) and leaf:
-        leaf = leaf[0]
-    if isinstance(leaf, np.ma.MaskedArray):
-        _from_array_like(leaf)
-    is_python = isinstance(leaf, (*_PYTHON_SCALARS, bytes, list, tuple, range))
+    if isinstance(data, (list, tuple)) and not (dtype and dtype.names) and _holds_arrays(data):
+        dtype = None
     try:
-        return np.asarray(data, dtype if is_python or (dtype and dtype.names) else None)
+        return np.asarray(data, dtype)
     except OverflowError as error:
         raise _OutOfRangeError(f"{error}; use a wider dtype") from error
     except (TypeError, ValueError) as error:
         raise DTypeError(
             f"cannot make an array of {dtype or 'numbers'} from this: {error}"
         ) from error
+
+
+def _holds_arrays(nested: Any) -> bool:
+    while isinstance(nested, (list, tuple)) and nested:
+        nested = nested[0]
+    if isinstance(nested, np.ndarray):
+        _from_array_like(nested)  # refuses a masked one
+    return not isinstance(nested, _PYTHON_VALUES)
 
 
 class _OutOfRangeError(ArgumentError, OverflowError):

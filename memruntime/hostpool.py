@@ -81,7 +81,6 @@ class HostPool:
         self._pool: PooledPool | None = None
         self._epoch = object()  # marks the pages that are pinned for this pool
         self._retired: list[PooledPool] = []
-        forking.watchers.add(self)
 
     @property
     def reserved(self) -> int:

@@ -33,16 +33,15 @@ class ImageCopier:
     def __init__(self, device: Device, link: Link, kernels: ImageKernels, scratch: Scratch) -> None:
         self._paths = device.paths
         self._queue = device.queue
-        self._alignment = device.memory.view_alignment
         self._link = link
         self._kernels = kernels
         self._scratch = scratch
 
     def from_buffer(self, picture: Picture, rect: Rect, block: Block, offset: int) -> None:
-        self._with_buffer(picture, rect, block, offset, inward=True)
+        self.with_buffer(picture, rect, block, offset, inward=True)
 
     def to_buffer(self, picture: Picture, rect: Rect, block: Block, offset: int) -> None:
-        self._with_buffer(picture, rect, block, offset, inward=False)
+        self.with_buffer(picture, rect, block, offset, inward=False)
 
     def from_host(self, picture: Picture, rect: Rect, array: Array) -> None:
         """`array` is C-contiguous and holds exactly the rectangle."""
@@ -84,13 +83,16 @@ class ImageCopier:
         driver.fill_image(self._queue, picture.image, np.array(color, kind), rect[:2], rect[2:])
         return True
 
-    def _with_buffer(
+    def with_buffer(
         self, picture: Picture, rect: Rect, block: Block, offset: int, inward: bool
     ) -> None:
         format = picture.format
         buffer, start = locate(block)
         if not format.padded:
-            self._move(picture, rect, (buffer, start + offset), None, inward)
+            if self._paths.image_kernels:
+                self._move(picture, rect, (buffer, start + offset), None, inward)
+            else:
+                self._by_driver(picture, rect, buffer, start + offset, inward)
             return
         nbytes = rect.width * rect.height * format.texel_bytes
         try:
@@ -147,20 +149,33 @@ class ImageCopier:
     def _by_driver(
         self, picture: Picture, rect: Rect, buffer: Any, start: int, inward: bool
     ) -> None:
-        row_bytes = rect.width * picture.format.stored_texel_bytes
-        nbytes, slack = row_bytes * rect.height, start % self._alignment
-        if start + nbytes > driver.SAFE_BYTES and self._paths.short_offsets:
-            rows = driver.SAFE_BYTES // 2 // row_bytes
-            if rect.height > rows:
-                for done in range(0, nbytes, rows * row_bytes):
-                    band = _band(rect, row_bytes, done, min(rows * row_bytes, nbytes - done))
-                    self._by_driver(picture, band, buffer, start + done, inward)
-                return
-            buffer, start = driver.create_sub_buffer(buffer, start - slack, slack + nbytes), slack
-        if inward:
-            driver.buffer_to_image(self._queue, buffer, picture.image, start, rect[:2], rect[2:])
+        x, y, width, height = rect
+        row_bytes = width * picture.format.stored_texel_bytes
+        if start + row_bytes * height > driver.SAFE_BYTES and self._paths.short_offsets:
+            self._by_detour(picture, rect, buffer, start, inward)
+        elif inward:
+            driver.buffer_to_image(
+                self._queue, buffer, picture.image, start, (x, y), (width, height)
+            )
         else:
-            driver.image_to_buffer(self._queue, picture.image, buffer, rect[:2], rect[2:], start)
+            driver.image_to_buffer(
+                self._queue, picture.image, buffer, (x, y), (width, height), start
+            )
+
+    def _by_detour(
+        self, picture: Picture, rect: Rect, buffer: Any, start: int, inward: bool
+    ) -> None:
+        """Through a small buffer of its own, since pooled scratch could lie just as far in."""
+        queue, row_bytes = self._queue, rect.width * picture.format.stored_texel_bytes
+        step = min(rect.height, max(1, driver.SAFE_BYTES // 256 // row_bytes)) * row_bytes
+        near = driver.create_buffer(queue.context, cl.mem_flags.READ_WRITE, step)
+        for done in range(0, row_bytes * rect.height, step):
+            nbytes = min(step, row_bytes * rect.height - done)
+            if inward:
+                driver.copy_buffer(queue, buffer, near, nbytes, start + done, 0)
+            self._by_driver(picture, _band(rect, row_bytes, done, nbytes), near, 0, inward)
+            if not inward:
+                driver.copy_buffer(queue, near, buffer, nbytes, 0, start + done)
 
     def _with_host(self, picture: Picture, rect: Rect, data: Array, inward: bool) -> None:
         if not picture.format.padded:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import itertools
-from dataclasses import dataclass
+import struct
 from typing import Any
 
 import pyopencl as cl
@@ -26,17 +24,15 @@ from memruntime.storage import IMAGE as IMAGE_SIDE
 _cached_grid = functools.lru_cache(maxsize=1024)(plan_grid)
 
 
-@dataclass(eq=False)
 class _Use:
     """A view, and every parameter that it is passed for."""
 
-    view: View
-    parameters: list[Parameter]
-    shown: View
+    __slots__ = ("parameters", "shown", "view", "written")
 
-    @property
-    def written(self) -> bool:
-        return any(parameter.written for parameter in self.parameters)
+    def __init__(self, view: View, parameter: Parameter) -> None:
+        self.view = self.shown = view
+        self.parameters = [parameter]
+        self.written = parameter.written
 
 
 class Launcher:
@@ -70,21 +66,29 @@ class Launcher:
         kernel = self._kernels.borrow()
         try:
             with device.lock:
-                if parts and self._bind_simply(kernel, args):
-                    return self._enqueue(kernel, parts)
+                if self._bind(kernel, args) and parts:
+                    for size, local, offset in parts:
+                        event: cl.Event = driver.launch(device.queue, kernel, size, local, offset)
+                    return event
                 return self._launch_generally(kernel, args, parts)
         except cl.Error as error:
             raise self._explain(error, parts) from error
         finally:
             self._kernels.idle.append(kernel)
 
-    def _bind_simply(self, kernel: Any, args: tuple[Any, ...]) -> bool:
-        """Set the arguments if all are numbers, whole plain buffers, or distinct lone images."""
+    def _bind(self, kernel: Any, args: tuple[Any, ...]) -> bool:
+        """Check every argument. True if all are set: no view needs more than its own handle."""
         runtime = self._runtime
+        complete = not runtime.debug
         images: tuple[object, ...] = ()
-        for parameter, value in zip(self._parameters, args, strict=False):
+        for parameter in self._parameters:
+            value = args[parameter.index]
             if parameter.kind == SCALAR:
-                driver.set_bytes(kernel, parameter.index, parameter.pack(value))
+                try:
+                    packed = parameter.pack_number(value)
+                except (struct.error, OverflowError, TypeError):
+                    packed = parameter.pack(value)
+                driver.set_bytes(kernel, parameter.index, packed)
                 continue
             if not isinstance(value, View):
                 self._bind_raw(kernel, parameter, value)
@@ -92,90 +96,97 @@ class Launcher:
             layout, storage = value.layout, value.storage
             if layout is not parameter.accepted:
                 self._check(parameter, value)
-            whole = layout.contiguous and layout.nbytes == storage.nbytes
-            if storage.allocator.runtime is not runtime or runtime.debug or not whole:
-                return False
-            block, tracker = storage._block, storage._tracker
-            if block is not None and layout.size:
-                kernel.set_arg(parameter.index, block.handle or handle_of(block))
-                continue
-            if (
-                tracker is None
-                or tracker.block is not None
-                or tracker.exposures
-                or tracker.mapped
-                or tracker.dead
-            ):
-                return False
-            mirror = value._own_image()
-            if mirror is None or mirror in images:
-                return False
-            images += (mirror,)
-            kernel.set_arg(parameter.index, mirror.image)
-        return True
-
-    def _launch_generally(self, kernel: Any, args: tuple[Any, ...], parts: list[Part]) -> cl.Event:
-        uses = self._gather(kernel, args)
-        if not parts:
-            return cl.enqueue_marker(self._device.queue)
-        for use in uses:
-            if not lies_in_place(use.view):
-                use.shown = dense_stand_in(use.view)
-        with contextlib.ExitStack() as stack:
-            handles = []  # sub-buffers must live until the command is enqueued
-            for use in uses:
-                side = IMAGE_SIDE if use.parameters[0].kind == IMAGE else BUFFER
-                access = stack.enter_context(
-                    Access(use.shown, UPDATE if use.written else READ, side)
-                )
-                handles.append(handle_for(access, use.shown))
-                for parameter in use.parameters:
-                    kernel.set_arg(parameter.index, handles[-1])
-            event = self._enqueue(kernel, parts)
-        written = [use for use in uses if use.written]
-        for use in written if self._runtime.debug else ():
-            self._check_guard(use)
-        if all(use.shown is use.view for use in written):
-            return event
-        for use in written:
-            if use.shown is not use.view:
-                copying.copy(use.view, use.shown)
-        return cl.enqueue_marker(self._device.queue)
-
-    def _gather(self, kernel: Any, args: tuple[Any, ...]) -> list[_Use]:
-        """Check every argument before anything moves, and set those that are no memory of ours."""
-        uses: list[_Use] = []
-        for parameter, value in zip(self._parameters, args, strict=True):
-            if parameter.kind == SCALAR:
-                driver.set_bytes(kernel, parameter.index, parameter.pack(value))
-                continue
-            if not isinstance(value, View):
-                self._bind_raw(kernel, parameter, value)
-                continue
-            self._check(parameter, value)
-            value.storage._check_usable()
-            if value.storage.allocator.runtime is not self._runtime:
+            if storage.allocator.runtime is not runtime:
                 raise ArgumentError(
                     f"{parameter.label} got a tensor of another manager; use manager.asarray(tensor)"
                 )
-            twin = next((use for use in uses if _are_one_buffer(use, parameter, value)), None)
-            if not value.layout.size:
+            block = storage._block
+            if block is not None:
+                if complete and layout.contiguous and 0 < layout.nbytes == block.length:
+                    kernel.set_arg(parameter.index, block.handle or handle_of(block))
+                    continue
+            elif (mirror := value._lone_image()) and mirror not in images and value._own_image():
+                images += (mirror,)
+                kernel.set_arg(parameter.index, mirror.image)
+                continue
+            complete = False
+        return complete
+
+    def _launch_generally(self, kernel: Any, args: tuple[Any, ...], parts: list[Part]) -> cl.Event:
+        uses, copied_back = self._gather(kernel, args, bool(parts)), False
+        event = self._enqueue(kernel, uses, 0, parts)
+        for use in uses:
+            if use.written and self._runtime.debug:
+                self._check_guard(use)
+            if use.written and use.shown is not use.view:
+                copying.copy(use.view, use.shown)
+                copied_back = True
+        last: cl.Event = driver.marker(self._device.queue) if copied_back or not event else event
+        return last
+
+    def _enqueue(self, kernel: Any, uses: list[_Use], done: int, parts: list[Part]) -> Any:
+        """Launch inside an access to each view. Sub-buffers live just that long."""
+        if done == len(uses):
+            event = None
+            for part in parts:
+                event = driver.launch(self._device.queue, kernel, *part)
+            return event
+        use = uses[done]
+        side = IMAGE_SIDE if use.parameters[0].kind == IMAGE else BUFFER
+        with Access(use.shown, UPDATE if use.written else READ, side) as access:
+            handle = handle_for(access, use.shown)
+            try:
+                for parameter in use.parameters:
+                    kernel.set_arg(parameter.index, handle)
+                return self._enqueue(kernel, uses, done + 1, parts)
+            finally:
+                del handle  # a traceback would keep it
+
+    def _gather(self, kernel: Any, args: tuple[Any, ...], runs: bool) -> list[_Use]:
+        """The distinct views, each with what the kernel is shown of it. Refuses before it copies."""
+        uses: list[_Use] = []
+        overlapping: list[tuple[_Use, _Use]] = []
+        for parameter in self._parameters:
+            view = args[parameter.index]
+            if not isinstance(view, View):
+                continue
+            storage = view.storage
+            storage._check_usable()
+            if not view.layout.size:
                 kernel.set_arg(parameter.index, None)
-            elif twin is None:
-                uses.append(_Use(value, [parameter], value))
+                continue
+            new = _Use(view, parameter)
+            for use in uses:
+                if storage._shares_memory_with(use.view.storage):
+                    if _are_one_buffer(use, parameter, view):
+                        use.parameters.append(parameter)
+                        use.written |= parameter.written
+                        break
+                    if share_bytes(use.view.layout, view.layout):
+                        overlapping.append((use, new))
             else:
-                twin.parameters.append(parameter)
-        for first, second in itertools.combinations(uses, 2):
-            if (
-                first.view.storage._shares_memory_with(second.view.storage)
-                and (first.written or second.written)
-                and share_bytes(first.view.layout, second.view.layout)
-            ):
+                uses.append(new)
+        for first, second in overlapping:
+            if second in uses and (first.written or second.written):
                 raise ArgumentError(
                     f"{first.parameters[0].label} overlaps {second.parameters[0].label}, and one "
                     "is written, so drivers would disagree; pass a .copy(), or declare inputs const"
                 )
+        if not runs:
+            return []
+        for use in uses:
+            if not lies_in_place(use.view) or (overlapping and self._must_yield(use, overlapping)):
+                use.shown = dense_stand_in(use.view)
         return uses
+
+    def _must_yield(self, use: _Use, overlapping: list[tuple[_Use, _Use]]) -> bool:
+        """Whether its sub-buffer would overlap another, on a driver that cannot have that."""
+        return self._device.paths.lone_sub_buffers and any(
+            second is use
+            and first.shown is first.view
+            and first.parameters[0].kind == second.parameters[0].kind == POINTER
+            for first, second in overlapping
+        )
 
     def _check(self, parameter: Parameter, view: View) -> None:
         if parameter.kind == OTHER:
@@ -191,11 +202,6 @@ class Launcher:
         ):
             raise parameter.refusal(value, "a tensor (see manager.asarray and manager.adopt)")
         kernel.set_arg(parameter.index, value)
-
-    def _enqueue(self, kernel: Any, parts: list[Part]) -> cl.Event:
-        for part in parts:
-            event: cl.Event = driver.launch(self._device.queue, kernel, *part)
-        return event
 
     def _check_guard(self, use: _Use) -> None:
         storage = use.shown.storage

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,6 +13,7 @@ import pyopencl as cl
 from memruntime import driver
 from memruntime.allocators.blocks import Block
 from memruntime.device import Device
+from memruntime.discovery import is_pocl
 from memruntime.dtypes import BYTE, Array, DType, as_bytes
 from memruntime.hostpool import HostPool
 from memruntime.workers import copy_host, pieces, share, usable_threads
@@ -28,6 +31,9 @@ class Link:
         self.queue = queue
         self.host = host
         self._paths = device.paths
+        # PoCL 3 crashes if two threads enqueue on one buffer at once, and transfers drop the GIL.
+        self._one_at_a_time = is_pocl(device.cl)
+        self._enqueueing: Any = device.lock if self._one_at_a_time else contextlib.nullcontext()
         self._finish = device.finish if queue is device.queue else queue.finish
 
     def result(self, shape: tuple[int, ...], dtype: DType, nbytes: int) -> Array:
@@ -37,45 +43,52 @@ class Link:
         return self.host.empty(shape, dtype)
 
     def write(self, block: Block, offset: int, array: Array) -> None:
-        memory, queue = block.slab.memory, self.queue
-        base = block.offset + offset
-        if memory.host is not None:
-            self._finish()
-            target: Array = np.ndarray(array.shape, array.dtype, memory.host, base)
-            copy_host(target, array, self._paths.large_bytes)
-        elif array.nbytes < self._paths.large_bytes and array.flags.c_contiguous:
-            driver.write_buffer(queue, memory.buffer, as_bytes(array), base)
-        else:
-            self.send(
-                _flattened(array),
-                lambda at, data: driver.write_buffer(
-                    queue, memory.buffer, data, base + at, None, False
-                ),
-            )
+        memory, base = block.slab.memory, block.offset + offset
+        if memory.host is None:
+            self._by_queue(driver.write_buffer, self.send, memory.buffer, base, array)
+            return
+        self._finish()
+        target: Array = np.ndarray(array.shape, array.dtype, memory.host, base)
+        copy_host(target, array, self._paths.large_bytes)
 
     def read(self, block: Block, offset: int, array: Array) -> None:
-        memory, queue = block.slab.memory, self.queue
-        base = block.offset + offset
-        if memory.host is not None:
-            self._finish()
-            source: Array = np.ndarray(array.shape, array.dtype, memory.host, base)
-            copy_host(array, source, self._paths.large_bytes)
-        elif array.nbytes < self._paths.large_bytes and array.flags.c_contiguous:
-            driver.read_buffer(queue, memory.buffer, as_bytes(array), base)
-        else:
-            self.receive(
-                _flattened(array),
-                lambda at, data: driver.read_buffer(
-                    queue, memory.buffer, data, base + at, None, False
-                ),
-            )
+        memory, base = block.slab.memory, block.offset + offset
+        if memory.host is None:
+            self._by_queue(driver.read_buffer, self.receive, memory.buffer, base, array)
+            return
+        self._finish()
+        source: Array = np.ndarray(array.shape, array.dtype, memory.host, base)
+        copy_host(array, source, self._paths.large_bytes)
+
+    def _by_queue(self, enqueue: Any, in_parts: Any, buffer: Any, base: int, array: Array) -> None:
+        queue, contiguous = self.queue, array.flags.c_contiguous
+        with self._enqueueing:
+            if contiguous and array.nbytes < self._paths.large_bytes:
+                enqueue(queue, buffer, as_bytes(array), base)
+            else:
+                in_parts(
+                    as_bytes(array) if contiguous else array,
+                    lambda at, data: enqueue(queue, buffer, data, base + at, None, False),
+                )
 
     def send(self, array: Array, move: Move, limit: int | None = None) -> None:
         """Hand `array` to `move` in parts: whole rows if it is 2D, of at most `limit` bytes."""
-        self._transfer(array, move, limit, self._send_parts)
+        with self._settled_on_failure():
+            self._transfer(array, move, limit, self._send_parts)
 
     def receive(self, array: Array, move: Move, limit: int | None = None) -> None:
-        self._transfer(array, move, limit, self._receive_parts)
+        with self._settled_on_failure():
+            self._transfer(array, move, limit, self._receive_parts)
+
+    @contextlib.contextmanager
+    def _settled_on_failure(self) -> Iterator[None]:
+        """A command whose event was lost on the way must not touch the caller's array later."""
+        try:
+            yield
+        except BaseException:
+            with contextlib.suppress(cl.Error):
+                self._finish()
+            raise
 
     def _transfer(
         self,
@@ -102,6 +115,8 @@ class Link:
         threads = min(threads, len(parts))
         shape = threads, 2 if len(parts) > threads else 1, max(part.nbytes for _, part in parts)
         slots = self.result(shape, BYTE, shape[0] * shape[1] * shape[2])
+        if self._one_at_a_time:
+            move = _serialised(move)
         share(lambda lane, drawn: staged(move, slots[lane], drawn), parts, threads)
 
     def _send_parts(self, move: Move, slots: Array, parts: Iterator[Part]) -> None:
@@ -140,8 +155,14 @@ class Link:
             _wait([event for event, _, _ in in_flight])
 
 
-def _flattened(array: Array) -> Array:
-    return as_bytes(array) if array.flags.c_contiguous else array
+def _serialised(move: Move) -> Move:
+    turn = threading.Lock()
+
+    def alone(at: int, data: Array) -> cl.Event:
+        with turn:
+            return move(at, data)
+
+    return alone
 
 
 def _split(array: Array, limit: int) -> list[Part]:

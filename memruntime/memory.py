@@ -72,10 +72,12 @@ def locate(block: Block) -> tuple[Any, int]:
 
 
 def handle_of_range(block: Block, offset: int, nbytes: int) -> Any:
-    """A `cl.Buffer` of part of the block, at an aligned offset. Drop it soon: see `Memory`."""
+    """A `cl.Buffer` of part of the block, at an aligned offset. Drop it after one command."""
     if nbytes == block.length:
         return handle_of(block)
     buffer, base = locate(block)
+    if buffer is not block.handle:
+        block.handle = None  # it would overlap
     return driver.create_sub_buffer(buffer, base + offset, nbytes)
 
 
@@ -134,8 +136,9 @@ class MemoryFactory:
             and offset % max(self.view_alignment, self._base_texels * texel_bytes) == 0
         )
 
-    def alias(self, block: Block, offset: int, nbytes: int, shape: ImageShape) -> cl.Image:
+    def alias(self, block: Block, offset: int, nbytes: int, shape: Hashable) -> cl.Image:
         if block.alias is None or block.alias[0] != (offset, shape):
+            assert isinstance(shape, ImageShape)
             buffer = handle_of_range(block, offset, nbytes)
             image: Any = self.image(*shape, over=buffer)
             image.under = buffer  # OpenCL 1.2 does not promise to retain it

@@ -24,7 +24,8 @@ class Paths:
     image_kernels: bool  # kernels move data in and out of images, where they prove exact
     gpu_kernels: bool  # copy kernels take an element per work item, and not a tile
     fixed_local_sizes: bool  # the driver compiles again for each work-group size
-    short_offsets: bool  # image copies far into a buffer go through a sub-buffer
+    short_offsets: bool  # image copies far into a buffer go through another one
+    lone_sub_buffers: bool  # no two may overlap: NVIDIA crashes when one of them is released
     small_bytes: int = 64 * KIB  # up to here the host rearranges data, so nothing is compiled
     pooled_bytes: int = 512 * KIB  # from here results come from pooled host memory
     large_bytes: int = 4 * MIB  # from here threads and image kernels pay
@@ -34,7 +35,7 @@ class Paths:
 
 _PRESETS = {
     "gpu": "shared_memory=0,aliased_images=0,mapped_images=0,"
-    "pinned_staging=1,image_kernels=1,gpu_kernels=1",
+    "pinned_staging=1,image_kernels=1,gpu_kernels=1,short_offsets=1,lone_sub_buffers=1",
     "plain": "shared_memory=0,aliased_images=0,mapped_images=0,pinned_staging=0,image_kernels=0",
     "eager": "small_bytes=0,pooled_bytes=64,large_bytes=256,chunk_bytes=512,band_bytes=512",
 }
@@ -54,6 +55,7 @@ def choose_paths(device: cl.Device, overrides: str | None = None) -> Paths:
         gpu_kernels=not is_cpu(device),
         fixed_local_sizes=is_pocl(device) and is_cpu(device),
         short_offsets=not is_cpu(device),
+        lone_sub_buffers=not is_cpu(device),
         band_bytes=4 * MIB if discrete else 2 * MIB,
     )
     changes = _parse(os.environ.get("MEMRUNTIME_PATHS", "") if overrides is None else overrides)

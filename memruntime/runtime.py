@@ -6,6 +6,7 @@ It refers to them only weakly. With no cycles, dropping the last tensor returns 
 from __future__ import annotations
 
 import atexit
+import contextlib
 import gc
 import threading
 import weakref
@@ -93,7 +94,13 @@ class Runtime:
             self.host.close()
             self.device.parking.close()
 
+    def before_fork(self) -> None:
+        """At the child's exit, Intel's runtime would wait for ever for what was still queued."""
+        with contextlib.suppress(cl.Error):
+            self.device.finish()
+
     def forked(self, child: bool) -> None:
+        self.host.forked(child)
         if child:
             self.device.refusal = forking.REFUSAL
             self.device.lock = threading.RLock()  # its owner may be a thread that is gone

@@ -83,20 +83,21 @@ class Parameter:
             self._number = number_type(self.type_name) or resolve(self.type_name.strip("* "))
             is_const = info("TYPE_QUALIFIER") & cl.kernel_arg_type_qualifier.CONST
             self.written = self.kind == POINTER and space == spaces.GLOBAL and not is_const
-        self._scalar = None
+        # Raises for all but a plain number of a known type; `pack` then does the rest.
+        self.pack_number: Callable[[Any], bytes] = struct.Struct("").pack
         if self._number is not None and self._number[1] == 1:
-            self._scalar = struct.Struct(f"={self._number[0]}").pack
+            self.pack_number = struct.Struct(f"={self._number[0]}").pack
 
     def pack(self, value: Any) -> bytes:
         """A scalar argument as the declared type."""
         try:
-            if self._scalar is not None:
+            if self._number is not None and self._number[1] == 1:
                 try:
-                    return self._scalar(value)
+                    return self.pack_number(value)
                 except struct.error:
                     if not isinstance(value, np.bool_ | np.ndarray) or value.ndim:
                         raise
-                    return self._scalar(value.item())
+                    return self.pack_number(value.item())
             if self._number is not None:
                 return self._pack_vector(value, *self._number)
         except (struct.error, OverflowError, TypeError) as error:

@@ -139,6 +139,8 @@ class View:
         if self._claim is None:
             return None
         mirror, layout = self._claim.mirror, self.layout
+        if layout is mirror.own_layout:
+            return mirror
         format: Format = mirror.format
         exact = (
             layout.contiguous
@@ -147,7 +149,17 @@ class View:
             and layout.dtype == format.dtype
             and layout.normalized == format.normalized
         )
-        return mirror if exact else None
+        if not exact:
+            return None
+        mirror.own_layout = layout
+        return mirror
+
+    def _lone_image(self) -> Mirror | None:
+        """The image, if it is all the memory there is. With the lock held, it needs no `Access`."""
+        tracker = self.storage._tracker
+        if tracker is None or tracker.block or tracker.exposures or tracker.mapped or tracker.dead:
+            return None
+        return tracker.home
 
 
 READ, UPDATE, REPLACE = 0, 1, 2  # a kernel's write may be partial, a copy's is not
@@ -174,10 +186,12 @@ class Access:
         if block is not None and not device.refusal:
             self.block = block
             return self
-        storage._check_usable()
         device.lock.acquire()
         try:
-            tracker = storage._tracked()
+            tracker = storage._tracker
+            if tracker is None or tracker.dead or device.refusal:
+                storage._check_usable()
+                tracker = storage._tracked()
             if self._intent and tracker.read_only:
                 raise StateError("this adopted memory is READ_ONLY; write to a .copy() of it")
             tracker.begin()
@@ -199,7 +213,7 @@ class Access:
                 mirror = None
         self.mirror = mirror
         if mirror is None:
-            self.block = tracker.need_block()
+            self.block = tracker.block or tracker.need_block()
         if mirror is None or not mirror.dirty:
             tracker.prepare(layout.start, layout.stop, mirror, self._intent != READ, replace)
 

@@ -6,7 +6,7 @@ typedef struct {
     long length[RANK], source_step[RANK], target_step[RANK];
 } Plan;
 
-#define ARGUMENTS global const UNIT *source, global UNIT *target, const Plan plan
+#define ARGUMENTS global const UNIT *restrict source, global UNIT *restrict target, const Plan plan
 
 // Adds the place that `rest` names among the axes from `first` on.
 #define PLACE(first, rest, from, to)                                                    \
@@ -36,26 +36,72 @@ typedef struct {
 
 #if defined(TILES)
 
+// Short steps may be fixed at build time, which lets the compiler vectorise interleaved channels.
+#ifndef FROM0
+#define FROM0 from0
+#endif
+#ifndef FROM1
+#define FROM1 from1
+#endif
+#ifndef TO0
+#define TO0 to0
+#endif
+#ifndef TO1
+#define TO1 to1
+#endif
+#ifndef COUNT0
+#define COUNT0 count0
+#endif
+
+#ifdef ROW
+// Turns 16 x 16 elements in registers: four rounds of parting even from odd are a transpose.
+void turn(global const UNIT *in, long in_step, global UNIT *out, long out_step) {
+    ROW rows[16], next[16];
+#pragma unroll
+    for (int i = 0; i < 16; i++) rows[i] = vload16(0, in + i * in_step);
+#pragma unroll
+    for (int round = 0; round < 4; round++) {
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            next[i] = (ROW)(rows[2 * i].even, rows[2 * i + 1].even);
+            next[i + 8] = (ROW)(rows[2 * i].odd, rows[2 * i + 1].odd);
+        }
+#pragma unroll
+        for (int i = 0; i < 16; i++) rows[i] = next[i];
+    }
+#pragma unroll
+    for (int i = 0; i < 16; i++) vstore16(rows[i], 0, out + i * out_step);
+}
+#endif
+
 // For CPUs: a work item copies a tile that fits the cache, in loops that the compiler vectorises.
 kernel void copy(ARGUMENTS) {
     TILE(get_global_id(0), plan.tile0, plan.tile1)
-    global const UNIT *restrict in = source + from;
-    global UNIT *restrict out = target + to;
-    if (count0 < 8) {
-        for (int i = 0; i < count0; i++)
-            for (int j = 0; j < count1; j++) out[i * to0 + j * to1] = in[i * from0 + j * from1];
+    global const UNIT *in = source + from;
+    global UNIT *out = target + to;
+#ifdef ROW
+    if (count0 >= 16 && count1 >= 16) {
+        // The last squares step back to stay whole, and so copy some elements twice.
+        for (int j = 0; j < count1; j += 16)
+            for (int i = 0; i < count0; i += 16) {
+                const int x = min(i, count0 - 16), y = min(j, count1 - 16);
+                turn(in + x * from0 + y, from0, out + x + y * to1, to1);
+            }
+        return;
+    }
+#endif
+    if (COUNT0 < 8) {
+        for (long j = 0; j < count1; j++)
+            for (long i = 0; i < COUNT0; i++) out[i * TO0 + j * TO1] = in[i * FROM0 + j * FROM1];
         return;
     }
     for (int j = 0; j < count1; j++) {
-        global const UNIT *restrict a = in + j * from1;
-        global UNIT *restrict b = out + j * to1;
-        if (to0 == 1 && from0 == 1) {
-            for (int i = 0; i < count0; i++) b[i] = a[i];
-        } else if (to0 == 1 && from0 == 0) {
-            const UNIT value = *a;
-            for (int i = 0; i < count0; i++) b[i] = value;
+        global const UNIT *a = in + j * FROM1;
+        global UNIT *b = out + j * TO1;
+        if (TO0 == 1 && FROM0 == 1) {
+            for (long i = 0; i < count0; i++) b[i] = a[i];
         } else {
-            for (int i = 0; i < count0; i++) b[i * to0] = a[i * from0];
+            for (long i = 0; i < count0; i++) b[i * TO0] = a[i * FROM0];
         }
     }
 }

@@ -16,12 +16,14 @@ from memruntime.memory import locate
 from memruntime.strides import Shape, merged_axes
 
 SOURCE = Path(__file__).with_suffix(".cl")
-UNIT_TYPES = {1: "uchar", 2: "ushort", 4: "uint", 8: "uint2", 16: "uint4"}
+UNIT_TYPES = {1: "uchar", 2: "ushort", 4: "uint", 8: "ulong", 16: "uint4"}
 
 _STARTS = struct.Struct("2q")
 _ELEMENTS_PER_ITEM = 4
 _CPU_RANK = 6  # one build serves all ranks up to this
 _CPU_TILE_BYTES = 64 << 10
+_TURNED_TILE = 128, 128
+_WORTH_A_BUILD = 1 << 20  # bytes from which a CPU copy gets a kernel of its own
 
 Axis = tuple[int, int, int]  # length, target stride, source stride
 
@@ -131,11 +133,20 @@ def _shape_for_cpu(axes: list[Axis], unit: int, group: int) -> tuple[str, int, t
     if len(axes) > 2 and axes[0][0] * axes[1][0] < 64:  # too small a tile to pay for finding it
         axes.insert(1, axes.pop(max(range(1, len(axes)), key=lambda k: axes[k][0])))
     axes += [(1, 0, 0)] * (_CPU_RANK - len(axes))
-    if crossing and min(axes[0][0], axes[1][0]) >= 8:
-        tile = 64, max(32, 128 // unit)
+    (length0, to0, from0), (length1, to1, from1) = axes[:2]
+    large = prod(axis[0] for axis in axes) * unit >= _WORTH_A_BUILD
+    options = "-DTILES"
+    if crossing and min(length0, length1) >= 8:
+        tile = _TURNED_TILE
+        if large and to0 == from1 == 1 and unit < 16:
+            options += f" -DROW={UNIT_TYPES[unit]}16"
     else:
-        units = _CPU_TILE_BYTES // unit // (4 if crossing or axes[0][0] < 8 else 1)
-        first = min(axes[0][0], max(1, units // axes[1][0]) if crossing else units)
-        first = max(first, min(axes[0][0], 8))
+        units = _CPU_TILE_BYTES // unit // (4 if crossing or length0 < 8 else 1)
+        first = max(min(length0, max(1, units // length1) if crossing else units), min(length0, 8))
         tile = first, max(1, units // first)
-    return "-DTILES", _tiles(axes, tile), tile
+        if large and (to0, from0, length0 < 8) != (1, 1, False):
+            fixed = {"TO0": to0, "FROM0": from0, "COUNT0": length0}
+            if length0 < 8:
+                fixed.update(TO1=to1, FROM1=from1)
+            options += "".join(f" -D{name}={n}" for name, n in fixed.items() if abs(n) < 8)
+    return options, _tiles(axes, tile), tile

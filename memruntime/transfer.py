@@ -75,10 +75,44 @@ def _download_window(allocator: Allocator, array: Array, mirror: Mirror, window:
 
 
 def copy_on_device(target: View, source: View) -> None:
-    """The views have one shape, or are both contiguous with one size."""
+    """The views have one shape."""
+    allocator, to, of = target.storage.allocator, target.layout, source.layout
+    device, into_block, from_block = allocator.device, target.storage._block, source.storage._block
+    if into_block and from_block and into_block is not from_block:
+        with device.lock:
+            copy_regions(device, into_block, to, from_block, of)
+    elif not _copy_whole_images(target, source):
+        _copy_generally(target, source)
+    device.traffic.copied_bytes += to.nbytes
+
+
+def _copy_whole_images(target: View, source: View) -> bool:
+    """The short way, for a lone image and either another or a dense plain buffer."""
+    allocator, to, of = target.storage.allocator, target.layout, source.layout
+    if not (to.contiguous and of.contiguous):
+        return False
+    with allocator.device.lock:
+        into, out_of = target.storage._block, source.storage._block
+        written = None if into else target._lone_image()
+        read = None if out_of else source._lone_image()
+        if (written and to is not written.own_layout) or (read and of is not read.own_layout):
+            return False
+        if written and read:
+            return allocator.images.between(written, written.whole, read, read.whole)
+        if written and out_of and not of.offset % of.dtype.itemsize:
+            allocator.images.with_buffer(written, written.whole, out_of, of.offset, True)
+        elif read and into and not to.offset % to.dtype.itemsize:
+            allocator.images.with_buffer(read, read.whole, into, to.offset, False)
+        else:
+            return False
+    return True
+
+
+def _copy_generally(target: View, source: View) -> None:
     allocator, to, of = target.storage.allocator, target.layout, source.layout
     overlap = target.storage._shares_memory_with(source.storage) and share_bytes(to, of)
-    if overlap and (to.offset, to.strides) == (of.offset, of.strides) and to.shape == of.shape:
+    if overlap and (to.offset, to.strides) == (of.offset, of.strides):
+        target.storage._check_usable()
         return
     with Access(target, REPLACE) as into, Access(source, READ) as out_of:
         if overlap:
@@ -91,14 +125,10 @@ def copy_on_device(target: View, source: View) -> None:
             _store(allocator, into.block, to, out_of, of)
         else:
             there, here = window_of(into.mirror, to), window_of(out_of.mirror, of)
-            exact = there.exact and here.exact
-            if not (
-                exact
-                and allocator.images.between(into.mirror, there.rect, out_of.mirror, here.rect)
-            ):
+            ends = into.mirror, there.rect, out_of.mirror, here.rect
+            if not (there.exact and here.exact and allocator.images.between(*ends)):
                 with _staged(allocator, out_of.mirror, here) as scratch:
                     _load(allocator, into, to, scratch, here.layout)
-    allocator.device.traffic.copied_bytes += to.nbytes
 
 
 def _load(allocator: Allocator, into: Access, to: Layout, block: Block, of: Layout) -> None:
@@ -136,9 +166,9 @@ def fill(target: View, value: Array) -> None:
     """`value` is 0-d, of the view's dtype."""
     allocator, layout = target.storage.allocator, target.layout
     queue, pattern = allocator.device.queue, value.tobytes()
-    if pattern.count(pattern[:1]) == len(pattern) and len(pattern) not in _PATTERN_SIZES:
+    if len(pattern) not in _PATTERN_SIZES and pattern.count(pattern[:1]) == len(pattern):
         pattern = pattern[:1]
-    with Access(target, REPLACE) as access:
+    with allocator.device.lock, Access(target, REPLACE) as access:
         if access.mirror is not None:
             window = window_of(access.mirror, layout)
             same_dtype = layout.dtype == access.mirror.format.dtype

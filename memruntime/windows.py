@@ -19,6 +19,13 @@ class Window(NamedTuple):
 
 
 def window_of(mirror: Mirror, layout: Layout) -> Window:
+    known: tuple[Layout, Window] | None = mirror.window
+    if known is None or known[0] is not layout:
+        known = mirror.window = layout, _find_window(mirror, layout)
+    return known[1]
+
+
+def _find_window(mirror: Mirror, layout: Layout) -> Window:
     row_bytes, texel = mirror.row_bytes, mirror.format.texel_bytes
     if layout.contiguous and layout.nbytes == mirror.stop - mirror.start:
         at_zero = layout.dense() if layout.offset else layout

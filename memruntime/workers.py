@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import threading
 from collections import deque
@@ -53,7 +54,10 @@ def share(job: Job, items: list[Any], threads: int) -> None:
                 pending.clear()
                 failures.append(error)
 
+    collecting = gc.isenabled()
     try:
+        # A finaliser on a helper could wait for a lock that the caller holds while it waits here.
+        gc.disable()
         _start_threads(threads - 1)
         for lane in range(1, min(threads, len(_threads) + 1)):
             _tasks.put(lambda lane=lane: help_out(lane))  # type: ignore[misc]
@@ -68,6 +72,8 @@ def share(job: Job, items: list[Any], threads: int) -> None:
                 break
             except BaseException as interrupt:  # a helper is at most one item from done
                 failures.append(interrupt)
+        if collecting:
+            gc.enable()
         jobs.clear()  # a late helper must not keep the caller's arrays alive
     if failures:
         raise failures.pop()

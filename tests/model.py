@@ -550,7 +550,9 @@ class Model:
         offset = self.random.randint(0, slack // step) * step
         tensor = base.tensor.storage.view(shape, dtype, scope, offset, normalized)
         array = np.ndarray(shape, dtype, base.store.data, offset)
-        return Pair(tensor, array, base.store, in_place=scope != "global" or not offset)
+        whole = array.nbytes == tensor.storage.nbytes
+        in_place = scope != "global" or whole or not (offset or self.manager.paths.lone_sub_buffers)
+        return Pair(tensor, array, base.store, in_place=in_place)
 
     def _new_texture(self, base):
         dtype, channels, normalized = self.random.choice(self.formats)

@@ -6,7 +6,6 @@ import ctypes
 import ml_dtypes
 import numpy as np
 import PIL.Image
-import pyopencl as cl
 import pytest
 from oracle import TEXTURE, assert_same, random_bits, raw, read_by_kernel
 
@@ -230,21 +229,18 @@ def test_offsets_past_4_gib(fresh):
     assert_same(tensor[4, -70_000:], data[0])
 
 
-def test_far_offsets_go_through_sub_buffers(fresh, monkeypatch):
-    # PoCL 3 crashes on an image copy with a sub-buffer, so a plain buffer of the bytes stands in.
-    def over_the_same_bytes(buffer, start, size):
-        made.append(start)
-        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
-        return cl.Buffer(manager.context, flags, 0, buffer.hostbuf[start : start + size])
+def test_far_offsets_take_a_detour(fresh, monkeypatch):
+    def checked(queue, buffer, image, start, *rest, enqueue=driver.buffer_to_image):
+        starts.append(start)
+        return enqueue(queue, buffer, image, start, *rest)
 
-    manager, data, made = fresh(paths="short_offsets=1"), bits((30, 25, 4)), []
+    manager, data, starts = fresh(paths="short_offsets=1"), bits((30, 25, 4)), []
     storage = manager.allocator().alloc(4000 + data.nbytes)
     buffer, texture = (storage.view(data.shape, "f4", scope, 4000) for scope in ("global", TEXTURE))
     monkeypatch.setattr(driver, "SAFE_BYTES", 4096)
-    if manager.paths.shared_memory:
-        monkeypatch.setattr(driver, "create_sub_buffer", over_the_same_bytes)
+    monkeypatch.setattr(driver, "buffer_to_image", checked)
     buffer.fill(2)[1:].copy_from(data[1:])
     data[0] = 2
     assert_same(texture.copy_from(buffer.copy()).copy("global"), data)
     assert_same(buffer, data)
-    assert made or not manager.paths.shared_memory
+    assert set(starts) == {0}
