@@ -97,6 +97,21 @@ def finalise_during_transfers(paths):
     gc.collect()
 
 
+def alternate_parts_and_whole(paths):
+    """PoCL 7.1 aborts if its own thread frees a sub-buffer during a command on the parent."""
+    manager = mr.MemoryManager(paths=paths)
+    count = manager.compile("kernel void count(global int *row) { row[0] += 1; }").count
+    table, copied = manager.zeros((8, 256), "int32"), manager.empty((8, 256), "int32")
+    expected = np.zeros(table.shape, table.dtype)
+    for turn in range(2000):
+        for row in table:
+            count(1, row)
+            copied.copy_from(table)
+        expected[:, 0] += 1
+        if turn % 4 == 3:
+            assert_same(copied.numpy(), expected)
+
+
 _until_exit = []
 
 
@@ -151,7 +166,7 @@ def fork_while_busy(paths):
     os.write(announce, b"!")
     process = psutil.Process(child)
     try:
-        assert process.wait(60) == 0
+        assert process.wait(20) == 0
     except psutil.TimeoutExpired:
         process.kill()
         raise

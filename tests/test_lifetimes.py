@@ -88,6 +88,11 @@ def test_a_host_source_goes_while_commands_are_queued(any_manager, scope, channe
         assert_same(tensor.numpy(), order(data))
 
 
+@pytest.mark.parametrize("paths", ["", "plain"])
+def test_kernels_on_parts_alternate_with_commands_on_the_whole(paths):
+    isolated.run_alone(isolated.alternate_parts_and_whole, paths)
+
+
 def test_adopted_host_memory_outlasts_queued_commands(manager):
     data = words(MIB // 4)
     pages = mmap.mmap(-1, data.nbytes)  # unmapped as it dies, so a late read is a crash
