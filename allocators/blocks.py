@@ -33,7 +33,18 @@ class Slab:
 class Block:
     """`size` bytes at `offset` in a slab, of which the first `length` were asked for."""
 
-    __slots__ = ("alias", "charged", "handle", "key", "length", "name", "offset", "size", "slab")
+    __slots__ = (
+        "alias",
+        "charged",
+        "handle",
+        "key",
+        "length",
+        "lent",
+        "name",
+        "offset",
+        "size",
+        "slab",
+    )
 
     def __init__(
         self, key: Key, charged: int, length: int, slab: Slab, offset: int, size: int
@@ -48,6 +59,7 @@ class Block:
         # Driver objects made over this block. They are kept for its next user.
         self.handle: Any = None
         self.alias: Any = None
+        self.lent = 0  # handles that other code holds; the range is not split or merged under them
 
 
 class Source(Protocol):

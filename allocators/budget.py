@@ -16,8 +16,6 @@ class Budget:
     def __init__(self, limit: int | None = None, lock: threading.RLock | None = None) -> None:
         self.limit = limit
         self.lock = lock or threading.RLock()  # all its pools work under this one
-        # Objects that hold blocks, to be dropped when a pool next settles its frees.
-        self.dropped_later: dict[int, object] = {}
         self._pools: list[weakref.ref[Pool]] = []
 
     def join(self, pool: Pool) -> None:

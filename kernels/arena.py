@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Hashable
+from typing import Any
 
 from memruntime.allocator import Allocator
 from memruntime.allocators.blocks import Block
@@ -15,6 +17,7 @@ from memruntime.kernels.schedule import Step, Value
 from memruntime.storage import Storage
 
 Lifetimes = dict[Value, tuple[int, int]]
+Handles = list[tuple[int, int, Any]]  # offset, length and handle, sorted and disjoint
 
 
 class _PlotTracker(Tracker):
@@ -25,21 +28,51 @@ class _PlotTracker(Tracker):
     arena: Storage
 
 
+class _LoneBlock(Block):
+    """For drivers on which sub-buffers must not overlap: a new handle drops those that it would."""
+
+    __slots__ = ("_handles",)
+
+    def __init__(self, handles: Handles, *fields: Any) -> None:
+        self._handles = handles
+        super().__init__(*fields)
+
+    @property
+    def handle(self) -> Any:
+        handles, index = self._handles, bisect_left(self._handles, (self.offset, self.length))
+        found = index < len(handles) and handles[index][:2] == (self.offset, self.length)
+        return handles[index][2] if found else None
+
+    @handle.setter
+    def handle(self, handle: Any) -> None:
+        handles, first = self._handles, bisect_left(self._handles, (self.offset,))
+        first -= first > 0 and sum(handles[first - 1][:2]) > self.offset
+        last = bisect_left(handles, (self.offset + self.length,))
+        handles[first:last] = [] if handle is None else [(self.offset, self.length, handle)]
+
+
 class Plot(Storage):
     """Part of the arena as a Storage of its own, so that tensors on it take every fast path."""
 
     __slots__ = ("_arena", "_unsettled")
 
-    def __init__(self, arena: Storage, offset: int, nbytes: int, unsettled: list[Plot]) -> None:
+    def __init__(
+        self, arena: Storage, offset: int, nbytes: int, unsettled: list[Plot], handles: Handles
+    ) -> None:
         whole = arena._block
         assert whole is not None
-        block = Block(nbytes, 0, nbytes, whole.slab, whole.offset + offset, nbytes)
+        whole.handle = None  # it may have one from its last user
+        fields = nbytes, 0, nbytes, whole.slab, whole.offset + offset, nbytes
+        lone = arena.allocator.device.paths.lone_sub_buffers
+        block = _LoneBlock(handles, *fields) if lone else Block(*fields)
         super().__init__(arena.allocator, nbytes, block)
         self._arena = arena
         self._unsettled = unsettled
 
     def __del__(self) -> None:
-        """The bytes go back to the pool with the arena."""
+        """The bytes go back to the pool with the arena, and no handle may outlive that."""
+        if self._block is not None:
+            self._block.handle = None
 
     def release(self) -> None:
         raise StateError("this tensor belongs to a compiled graph; close() that to free it")
@@ -72,6 +105,7 @@ class Arena:
         self.unsettled: list[Plot] = []
         self.operands: dict[Value, Operand] = {}
         self._allocator = allocator
+        self._handles: Handles = []
         lifetimes = _lifetimes(steps)
         buffers = {value: span for value, span in lifetimes.items() if value.is_buffer}
         self._share_images(
@@ -97,7 +131,7 @@ class Arena:
         placed, nbytes = end_to_end(self._allocator, layouts(value.spec))
         if not nbytes:
             return allocate(self._allocator, value.spec)
-        plot = Plot(self.storage, offset, nbytes, self.unsettled)
+        plot = Plot(self.storage, offset, nbytes, self.unsettled, self._handles)
         return Batch(plot, placed) if isinstance(value.spec, tuple) else plot.view_as(value.spec)
 
     def _share_images(self, lifetimes: Lifetimes) -> None:

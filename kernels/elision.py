@@ -48,6 +48,7 @@ def without_concats(device: Device, steps: list[Step]) -> list[Step]:
     readers = readers_of(steps)
     writers = {value: step for step in steps for value in step.writes}
     instead = {step: [step] for step in steps}
+    times = {step: time for time, step in enumerate(steps)}
     for step in steps:
         parts = list(_parts(step))
         if not parts:
@@ -63,6 +64,8 @@ def without_concats(device: Device, steps: list[Step]) -> list[Step]:
         copies = []
         for value, offset, key in parts:
             free = value.is_buffer and value.constant is None and value.inside is None
+            if device.paths.lone_sub_buffers and times[readers[value][-1]] > times[step]:
+                free = False  # one kernel might take both it and the whole, which would overlap
             if free and value not in homes and offset % device.memory.block_alignment == 0:
                 homes[value] = whole, offset
             else:

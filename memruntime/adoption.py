@@ -70,7 +70,6 @@ def _adopt_buffer(allocator: Allocator, buffer: Any, layout: Layout, queue: Any)
     tracker = owner._tracked() if isinstance(owner, Storage) else owner
     start = 0
     if tracker and tracker.allocator.runtime is allocator.runtime and buffer.size == tracker.nbytes:
-        tracker.note_lease(lease)
         alive: Any = weakref.ref(lease)
     else:
         # Commands go to the parent: PoCL 3 crashes on copies between images and sub-buffers.

@@ -108,13 +108,12 @@ class Allocator:
 
     def __call__(self, nbytes: int) -> Any:
         """What pyopencl's `allocator=` calls: a `cl.Buffer` whose memory returns when it dies."""
-        if self.pool.budget.dropped_later:
-            self.pool.budget.dropped_later.clear()
         storage = self.alloc(nbytes)
         if not nbytes or storage._block is None:
             return None  # as pyopencl's own allocators do
         try:
-            return leased(handle_of(storage._block), Lease(self.runtime, storage))
+            lent = storage._block if self.device.paths.lone_sub_buffers else None
+            return leased(handle_of(storage._block), Lease(lent, storage))
         except cl.Error as error:
             raise driver.translate(error) from error
 
@@ -205,7 +204,6 @@ class Allocator:
     def _settle(self) -> None:
         if not self.device.refusal:
             self.device.parking.collect()
-        self.pool.budget.dropped_later.clear()
         self.source.settle()
 
     def label(self, block: Block) -> str:

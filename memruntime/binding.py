@@ -28,7 +28,9 @@ def lies_in_place(view: View, lasting: bool = False) -> bool:
         return False
     if layout.nbytes == storage.nbytes or not device.paths.lone_sub_buffers:
         return True
-    return not (lasting or (storage._tracker is not None and storage._tracker.has_handles_out))
+    tracker = storage._tracker
+    handles_out = tracker and (tracker.foreign or (tracker.block and tracker.block.lent))
+    return not (lasting or handles_out)
 
 
 def dense_stand_in(view: View) -> View:

@@ -123,7 +123,6 @@ class Tracker:
         "_behind",
         "_by_key",
         "_depth",
-        "_leases",
         "_longest",
         "_ordered",
         "_prune_at",
@@ -151,7 +150,6 @@ class Tracker:
         self.exposures: list[Exposure] = []
         self._by_key: dict[tuple[int, Rect, Format], Mirror] = {}
         self._ordered: list[Mirror] = []  # by start, without the aliased ones
-        self._leases: tuple[Callable[[], object], ...] = ()
         self._longest = 0
         self._prune_at = nbytes  # bytes of new mirrors until the next look for unviewed ones
         self._depth = 0
@@ -184,18 +182,6 @@ class Tracker:
         self.home = self._by_key[0, mirror.whole, mirror.format] = mirror
         self._ordered.append(mirror)
         self._longest = self.nbytes
-
-    def note_lease(self, lease: object) -> None:
-        others = (ref for ref in self._leases if ref() not in (None, lease))
-        self._leases = (*others, weakref.ref(lease))
-
-    @property
-    def has_handles_out(self) -> bool:
-        if self.foreign or any(ref() is not None for ref in self._leases):
-            return True
-        if self._leases:  # the dead ones may have left their handles there
-            self.allocator.pool.budget.dropped_later.clear()
-        return False
 
     def need_block(self) -> Block:
         if self.block is None:

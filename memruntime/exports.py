@@ -49,10 +49,9 @@ def exclusive(view: View) -> Iterator[Tracker]:
         raise driver.translate(error) from error
 
 
-def lend(tracker: Tracker, *held: object) -> Lease:
-    lease = Lease(tracker.allocator.runtime, tracker, *held)
-    tracker.note_lease(lease)
-    return lease
+def _lend(tracker: Tracker, *held: object) -> Lease:
+    lone = tracker.allocator.device.paths.lone_sub_buffers
+    return Lease(tracker.block if lone else None, tracker, *held)
 
 
 def check_queue(context: cl.Context, own: cl.CommandQueue, queue: Any) -> cl.CommandQueue | None:
@@ -77,7 +76,7 @@ def raw_handle(view: View, queue: cl.CommandQueue | None) -> Iterator[Any]:
     try:
         with exclusive(shown) as tracker, Access(shown, READ, _side(shown)) as access:
             inner = handle_for(access, shown)
-            handle = leased(inner, lend(tracker, inner, shown._claim))
+            handle = leased(inner, _lend(tracker, inner, shown._claim))
             exposure.mirror = access.mirror
             tracker.expose(exposure)
     except BaseException:
@@ -102,7 +101,7 @@ def to_pyopencl(view: View) -> pyopencl.array.Array:
     with exclusive(view) as tracker:
         if layout.size:
             inner = handle_of(tracker.need_block())
-            lease = lend(tracker, inner)
+            lease = _lend(tracker, inner)
             handle = leased(inner, lease)
             tracker.expose(Exposure(weakref.ref(lease), 0, tracker.nbytes))
     return pyopencl.array.Array(
@@ -198,7 +197,7 @@ def _shared_array(view: View) -> tuple[Array, Lease]:
     """An array over the view's own bytes, which are not yet known to be current."""
     layout = view.layout
     with exclusive(view) as tracker:
-        lease = _HostLease(tracker.allocator.runtime, tracker)
+        lease = _HostLease(None, tracker)
         if not layout.size:
             return np.empty(layout.shape, layout.dtype), lease
         block = tracker.need_block()

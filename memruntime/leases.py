@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pyopencl as cl
 
-if TYPE_CHECKING:
-    from memruntime.runtime import Runtime
+from memruntime.allocators.blocks import Block
 
 
 class Lease:
-    """Hung on an exported object. The export lasts as long as this does."""
+    """Hung on an exported object. The export lasts as long as this does.
 
-    def __init__(self, runtime: Runtime, *held: Any) -> None:
-        self._runtime = runtime
+    `block` is given where a sub-buffer of it must never overlap another.
+    """
+
+    def __init__(self, block: Block | None, *held: Any) -> None:
+        self._block = block
         self.held = held
+        if block is not None:
+            block.lent += 1
 
     def __del__(self) -> None:
-        # This runs just before the handle is released, and until then no other thread may make a
-        # sub-buffer of its range. No call follows the store, so no thread switch does either.
-        device = self._runtime.device
-        if device.paths.lone_sub_buffers and not device.refusal:
-            self._runtime.budget.dropped_later[id(self.held)] = self.held
+        # The handle is released right after this. With no call in between, no thread can switch in.
+        self.held = ()
+        if self._block is not None:
+            self._block.lent -= 1
 
 
 def leased(inner: Any, lease: Lease) -> Any:

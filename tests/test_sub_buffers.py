@@ -1,0 +1,95 @@
+"""NVIDIA crashes when it releases one of two overlapping sub-buffers, so there never are two."""
+
+from itertools import pairwise
+
+import model
+import numpy as np
+import pytest
+from oracle import assert_same
+
+import memruntime as mr
+from memruntime import driver
+
+SUM = """
+kernel void sum(global float *out, global const float *a, global const float *b, int n) {
+    out[get_global_id(0)] = a[get_global_id(0) % n] + b[get_global_id(0) % n];
+}
+"""
+
+
+class Sum(mr.Kernel):
+    def setup(self, context, inputs, size):
+        return mr.Requirements(mr.Layout(size, "f4"))
+
+    def run(self, context, outputs, inputs, size):
+        count = min(each.size for each in inputs)
+        context.compile(SUM).sum(size, outputs[0], *inputs, count, local_size=1)
+
+
+@pytest.fixture
+def overlaps(monkeypatch):
+    """Pairs of sub-buffers that overlapped when one of them was used in a launch."""
+    live, found = {}, []
+    create, launch = driver.create_sub_buffer, driver.launch
+
+    class Mark:
+        def __del__(self):
+            del live[id(self)]
+
+    def marked(parent, start, size):
+        handle = create(parent, start, size)
+        handle.mark = Mark()
+        live[id(handle.mark)] = parent.int_ptr, start, start + size
+        return handle
+
+    def checked(*arguments):
+        ranges = sorted(set(live.copy().values()))
+        found.extend((a, b) for a, b in pairwise(ranges) if a[0] == b[0] and b[1] < a[2])
+        return launch(*arguments)
+
+    monkeypatch.setattr(driver, "create_sub_buffer", marked)
+    monkeypatch.setattr(driver, "launch", checked)
+    return found
+
+
+def launch_on_parts(manager):
+    data = np.arange(1024, dtype="f4")
+    whole, out, kernel = manager.asarray(data), manager.empty(512, "f4"), manager.compile(SUM).sum
+    exported = whole.to_pyopencl()
+    kernel(512, out, whole[256:768], whole[512:], 512)
+    del exported
+    kernel(512, out, whole, whole[512:], 512)
+    kernel(512, out, whole[256:768], whole[512:], 512)
+    assert_same(out, data[256:768] + data[512:])
+
+
+def test_launches(fresh, overlaps):
+    launch_on_parts(fresh(paths="gpu"))
+    assert not overlaps
+
+
+def test_the_check_can_fail(fresh, overlaps):
+    if not fresh().paths.shared_memory:
+        pytest.skip("only a CPU driver is known to survive this")
+    launch_on_parts(fresh(paths="gpu,lone_sub_buffers=0"))
+    assert overlaps
+
+
+def test_graphs(fresh, overlaps):
+    manager, values = fresh(paths="gpu"), [np.arange(256, dtype="f4")]
+    graph = mr.Graph().upload(0, 256)
+    for id, size in enumerate([1024, 256, 2048, 512, 256, 768], 1):
+        graph.call(Sum(), [id - 1, id - 1], id, size)
+        values.append(2 * np.resize(values[-1], size))
+    graph.call(mr.concat, [5, 6], "both").call(Sum(), [5, "both"], "out", 256).download("out")
+    for _ in range(2):
+        with graph.compile(manager) as compiled:
+            for _ in range(2):
+                assert_same(compiled.run([values[0]])["out"], 2 * values[5])
+        launch_on_parts(manager)
+    assert not overlaps
+
+
+def test_random_operations(fresh, overlaps):
+    model.run(fresh(paths="gpu"), model.FEW_FORMATS, 3000, seed=1000)
+    assert not overlaps
