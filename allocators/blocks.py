@@ -34,6 +34,7 @@ class Block:
     """`size` bytes at `offset` in a slab, of which the first `length` were asked for."""
 
     __slots__ = (
+        "__weakref__",
         "alias",
         "charged",
         "handle",

@@ -78,7 +78,7 @@ def _adopt_buffer(allocator: Allocator, buffer: Any, layout: Layout, queue: Any)
         tracker = allocator.runtime.adopted.get(root.int_ptr)
         if tracker is None:
             whole = cl.Buffer.from_int_ptr(root.int_ptr)
-            slab = Slab(0, root.size, Memory(allocator.device.context, whole))
+            slab = Slab(0, root.size, Memory(allocator.device.memory, whole))
             block = Block(root.size, 0, root.size, slab, 0, root.size)
             block.handle = whole
             tracker = allocator.runtime.adopted[root.int_ptr] = Tracker(allocator, root.size, block)

@@ -113,7 +113,8 @@ class Allocator:
             return None  # as pyopencl's own allocators do
         try:
             lent = storage._block if self.device.paths.lone_sub_buffers else None
-            return leased(handle_of(storage._block), Lease(lent, storage))
+            with self.device.lock:
+                return leased(handle_of(storage._block), Lease(lent, storage))
         except cl.Error as error:
             raise driver.translate(error) from error
 

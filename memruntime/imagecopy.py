@@ -33,6 +33,7 @@ class ImageCopier:
     def __init__(self, device: Device, link: Link, kernels: ImageKernels, scratch: Scratch) -> None:
         self._paths = device.paths
         self._queue = device.queue
+        self._finish = device.finish
         self._link = link
         self._kernels = kernels
         self._scratch = scratch
@@ -191,8 +192,10 @@ class ImageCopier:
         queue, paths = self._queue, self._paths
         enqueue = driver.write_image if inward else driver.read_image
         if data.nbytes < paths.large_bytes:
-            # pyopencl would hold the GIL throughout a blocking image transfer.
-            enqueue(queue, image, rect[:2], rect[2:], data, 0, 0, None, False).wait()
+            # pyopencl holds the GIL through a blocking image transfer, so drain the queue first.
+            # NVIDIA takes three times as long over a small one that does not block.
+            self._finish()
+            enqueue(queue, image, rect[:2], rect[2:], data)
             return
         rows = data.reshape(rect.height, -1)
         if paths.mapped_images:

@@ -66,20 +66,23 @@ class Launcher:
         kernel = self._kernels.borrow()
         try:
             with device.lock:
-                if self._bind(kernel, args) and parts:
+                handles = self._bind(kernel, args)
+                if handles is not None and parts:
                     for size, local, offset in parts:
                         event: cl.Event = driver.launch(device.queue, kernel, size, local, offset)
                     return event
+                del handles
                 return self._launch_generally(kernel, args, parts)
         except cl.Error as error:
             raise self._explain(error, parts) from error
         finally:
             self._kernels.idle.append(kernel)
 
-    def _bind(self, kernel: Any, args: tuple[Any, ...]) -> bool:
-        """Check every argument. True if all are set: no view needs more than its own handle."""
+    def _bind(self, kernel: Any, args: tuple[Any, ...]) -> list[Any] | None:
+        """Check every argument. If no view needs more than its own handle, set and return them."""
         runtime = self._runtime
         complete = not runtime.debug
+        handles = []
         images: tuple[object, ...] = ()
         for parameter in self._parameters:
             value = args[parameter.index]
@@ -103,14 +106,15 @@ class Launcher:
             block = storage._block
             if block is not None:
                 if complete and layout.contiguous and 0 < layout.nbytes == block.length:
-                    kernel.set_arg(parameter.index, block.handle or handle_of(block))
+                    handles.append(handle := block.handle or handle_of(block))
+                    kernel.set_arg(parameter.index, handle)
                     continue
             elif (mirror := value._lone_image()) and mirror not in images and value._own_image():
                 images += (mirror,)
                 kernel.set_arg(parameter.index, mirror.image)
                 continue
             complete = False
-        return complete
+        return handles if complete else None
 
     def _launch_generally(self, kernel: Any, args: tuple[Any, ...], parts: list[Part]) -> cl.Event:
         uses, copied_back = self._gather(kernel, args, bool(parts)), False

@@ -5,6 +5,8 @@ from __future__ import annotations
 import ctypes
 import mmap
 import sys
+import weakref
+from collections import deque
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -20,6 +22,7 @@ from memruntime.paths import Paths
 
 HUGE_PAGE = 2 << 20
 _WIDEST_TEXEL = 16
+_KEPT_HANDLES = 64  # in each slab
 _OVER_HOST = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
 _SVM_FLAGS = 1 | 1 << 10  # READ_WRITE and FINE_GRAIN_BUFFER, which macOS's pyopencl does not name
 
@@ -34,33 +37,44 @@ class ImageShape(NamedTuple):
 class Memory:
     """A slab's bytes: in `buffer` from `origin` on, and in `host` too if they are shared.
 
-    On PoCL a shared slab has no `buffer`, as sub-buffers crash version 3 in image copies and slow
-    version 7 down. Each block gets a buffer of its own there, over just its bytes.
+    On PoCL a shared slab has no `buffer`, as sub-buffers crash both version 3 and version 7.
+    Each range gets a buffer of its own there, over just its bytes.
     """
 
-    __slots__ = ("buffer", "context", "host", "origin", "pointer")
+    __slots__ = ("buffer", "factory", "handled", "host", "origin", "pointer")
 
     def __init__(
-        self, context: cl.Context, buffer: Any, host: Array | None = None, origin: int = 0
+        self, factory: MemoryFactory, buffer: Any, host: Array | None = None, origin: int = 0
     ) -> None:
-        self.context = context
+        self.factory = factory
         self.buffer = buffer
         self.host = host
         self.origin = origin
         self.pointer = buffer if host is None else cl.SVM(host)  # the whole slab, for a kernel
+        self.handled: deque[weakref.ref[Block]] = deque()  # blocks that keep a sub-buffer
+
+    def range(self, start: int, nbytes: int) -> Any:
+        if self.buffer is not None:
+            return self.factory.sub_buffer(self.buffer, self.origin + start, nbytes)
+        assert self.host is not None
+        shared = self.host[start : start + nbytes]
+        return driver.create_buffer(self.factory.context, _OVER_HOST, 0, shared)
 
 
 def handle_of(block: Block) -> Any:
-    """A `cl.Buffer` of exactly the block."""
-    if block.handle is None:
-        memory, start = block.slab.memory, block.offset
-        if memory.buffer is None:
-            shared = memory.host[start : start + block.length]
-            block.handle = driver.create_buffer(memory.context, _OVER_HOST, 0, shared)
-        else:
-            start += memory.origin
-            block.handle = driver.create_sub_buffer(memory.buffer, start, block.length)
-    return block.handle
+    """A `cl.Buffer` of exactly the block. Hold it while it is needed: the block may drop it."""
+    handle = block.handle
+    if handle is None:
+        memory = block.slab.memory
+        handle = block.handle = memory.range(block.offset, block.length)
+        if memory.host is None:
+            # Every sub-buffer that lives makes commands on its parent slower.
+            memory.handled.append(weakref.ref(block))
+            if len(memory.handled) > _KEPT_HANDLES:
+                oldest = memory.handled.popleft()()
+                if oldest is not None and not oldest.lent:
+                    oldest.handle = None
+    return handle
 
 
 def locate(block: Block) -> tuple[Any, int]:
@@ -75,21 +89,22 @@ def handle_of_range(block: Block, offset: int, nbytes: int) -> Any:
     """A `cl.Buffer` of part of the block, at an aligned offset. Drop it after one command."""
     if nbytes == block.length:
         return handle_of(block)
-    buffer, base = locate(block)
-    if buffer is not block.handle:
+    memory = block.slab.memory
+    if memory.buffer is not None and memory.buffer is not block.handle:
         block.handle = None  # it would overlap
-    return driver.create_sub_buffer(buffer, base + offset, nbytes)
+    return memory.range(block.offset + offset, nbytes)
 
 
 class MemoryFactory:
     def __init__(self, queue: cl.CommandQueue, paths: Paths, parking: Parking) -> None:
         self._queue = queue
         self._parking = parking
-        self._context = queue.context
+        self.context = queue.context
         self._shared = paths.shared_memory
         device = queue.device
-        self._buffer_per_block = is_pocl(device)
-        # Drivers allocate lazily. This flag makes a CPU's fail at once, and migration a GPU's.
+        self._on_pocl = is_pocl(device)
+        self._side_queue = cl.CommandQueue(self.context, device)  # never behind the caller's work
+        # Drivers allocate lazily. This flag makes a CPU's fail at once, and a first use a GPU's.
         self._on_host = is_cpu(device)
         self._flags = cl.mem_flags.READ_WRITE | self._on_host * cl.mem_flags.ALLOC_HOST_PTR
         self._pitch_texels = self._base_texels = 0
@@ -99,7 +114,7 @@ class MemoryFactory:
                 device, cl.device_info.IMAGE_BASE_ADDRESS_ALIGNMENT
             )
         self.view_alignment = max(
-            buffer_user.mem_base_addr_align // 8 for buffer_user in self._context.devices
+            buffer_user.mem_base_addr_align // 8 for buffer_user in self.context.devices
         )
         self.block_alignment = max(self.view_alignment, self._base_texels * _WIDEST_TEXEL)
 
@@ -108,11 +123,11 @@ class MemoryFactory:
         try:
             if image is not None:
                 assert isinstance(image, ImageShape)
-                return self._committed(self.image(*image))
+                return self._committed(self.image(*image), is_image=True)
             if self._shared:
                 return self._shared_memory(size)
-            buffer = driver.create_buffer(self._context, self._flags, size)
-            return Memory(self._context, self._committed(buffer))
+            buffer = driver.create_buffer(self.context, self._flags, size)
+            return Memory(self, self._committed(buffer, is_image=False))
         except cl.Error as error:
             raise driver.translate(error, allocating=True) from None
 
@@ -124,7 +139,7 @@ class MemoryFactory:
         description.buffer = over
         flags = self._flags if over is None else cl.mem_flags.READ_WRITE
         image: cl.Image = driver.create_image(
-            self._context, flags, cl.ImageFormat(order, type), desc=description
+            self.context, flags, cl.ImageFormat(order, type), desc=description
         )
         return image
 
@@ -146,9 +161,20 @@ class MemoryFactory:
         aliased: cl.Image = block.alias[1]
         return aliased
 
-    def _committed(self, memory: Any) -> Any:
-        if not self._on_host:
+    def sub_buffer(self, parent: Any, start: int, nbytes: int) -> Any:
+        handle = driver.create_sub_buffer(parent, start, nbytes)
+        if self._on_pocl:
+            # PoCL 7 aborts if its own thread frees one while a command on the parent is enqueued.
+            handle.outlasting = _Outlasting(cl.Buffer.from_int_ptr(handle.int_ptr), self._parking)
+        return handle
+
+    def _committed(self, memory: Any, is_image: bool) -> Any:
+        if self._on_host:
+            return memory
+        if is_image:
             driver.migrate(self._queue, [memory], cl.mem_migration_flags.CONTENT_UNDEFINED)
+        else:  # NVIDIA crashes if threads use the sub-buffers of a buffer that was never written
+            driver.write_buffer(self._side_queue, memory, b"\0", 0)
         return memory
 
     def _shared_memory(self, size: int) -> Memory:
@@ -156,25 +182,28 @@ class MemoryFactory:
         if size + slack > self._queue.device.max_mem_alloc_size:
             slack = 0
         self._parking.collect()
-        allocation = driver.create_svm(self._context, size + slack, 0, _SVM_FLAGS)
+        allocation = driver.create_svm(self.context, size + slack, 0, _SVM_FLAGS)
         skip = -allocation.svm_ptr % self.block_alignment if slack else 0
         ask_for_huge_pages(allocation.svm_ptr + skip, size)
-        whole, buffer = np.asarray(_SharedBytes(allocation, self._parking)), None
-        if not self._buffer_per_block:
-            buffer = driver.create_buffer(self._context, _OVER_HOST, 0, whole)
-        return Memory(self._context, buffer, whole[skip : skip + size], skip)
+        base = _Outlasting(allocation, self._parking)  # no driver counts the users of SVM
+        base.__array_interface__ = allocation.buf.__array_interface__
+        whole, buffer = np.asarray(base), None
+        if not self._on_pocl:
+            buffer = driver.create_buffer(self.context, _OVER_HOST, 0, whole)
+        return Memory(self, buffer, whole[skip : skip + size], skip)
 
 
-class _SharedBytes:
-    """The base of all arrays and buffers over one SVM allocation, which no driver counts."""
+class _Outlasting:
+    """When this goes, what it holds stays until the commands that are queued then have run."""
 
-    def __init__(self, allocation: Any, parking: Parking) -> None:
-        self._allocation = allocation
+    __array_interface__: dict[str, Any]
+
+    def __init__(self, held: Any, parking: Parking) -> None:
+        self._held = held
         self._parking = parking
-        self.__array_interface__ = allocation.buf.__array_interface__
 
     def __del__(self) -> None:
-        self._parking.park(self._allocation)
+        self._parking.park(self._held)
 
 
 def shares_memory_in_parts(context: cl.Context, device: cl.Device) -> bool:

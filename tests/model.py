@@ -453,7 +453,8 @@ class Model:
         """A buffer and an image of the same bytes cannot both be out."""
         try:
             yield
-        except mr.ExportError:
+        except mr.ExportError as error:
+            error.__traceback__ = None  # on Python 3.12 it is in a cycle with this generator
             assert view.store.foreign or any(e.store is view.store for e in self.exports)
 
     def _read_raw(self, export):
