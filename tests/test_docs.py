@@ -1,0 +1,119 @@
+"""The manual's examples run, its links resolve, and it leaves out no public name."""
+
+import dataclasses
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+import memruntime as mr
+from memruntime.tools.cli import main
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+COMMAND = re.compile(r"^((?:MEMRUNTIME_\w+=\S+ )*)memruntime (.*)$", re.MULTILINE)
+
+# What stands for each placeholder in a line of usage.
+EXAMPLES = {"D": "0", "N": "1", "S": "0", "NAME": "global", "[OPTIONS]": ""}
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def read(page):
+    return page.read_text(encoding="utf-8")
+
+
+def blocks(page, language):
+    """Each with as many newlines before it as in the page, so that a traceback shows its line."""
+    text = read(page)
+    return [
+        "\n" * text.count("\n", 0, match.start(2)) + match[2]
+        for match in FENCE.finditer(text)
+        if match[1] == language
+    ]
+
+
+def prose(page):
+    return FENCE.sub("", read(page))
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)$", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def command_lines():
+    return [
+        pytest.param(*match.groups(), id=match[0].partition("#")[0].strip())
+        for page in PAGES
+        for block in blocks(page, "sh")
+        for match in COMMAND.finditer(block)
+    ]
+
+
+def arguments(usage):
+    """With every optional part, and the first of any alternatives."""
+    words = [EXAMPLES.get(word, word).strip("[]") for word in shlex.split(usage, comments=True)]
+    words = [EXAMPLES.get(word, word).partition("|")[0] for word in words]
+    return [word for word in words if word not in ("", "...")]
+
+
+@pytest.fixture
+def example_files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in "FILE.csv", "TRACE.csv":
+        Path(name).write_text("id,lower,upper,size\na,0,2,1000\nb,1,3,3000\n")
+    Path("script.py").write_text("import memruntime as mr\nmr.MemoryManager().zeros(4)\n")
+    shutil.copy(ROOT / "tests/data/snapshot-v1.json", "SNAPSHOT.json")
+    np.save("FILE.npy", np.ones((3, 5), "float32"))
+
+
+@each_page
+def test_python_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    namespace = {"__name__": "__main__"}
+    try:
+        for block in blocks(page, "python"):
+            exec(compile(block, str(page), "exec"), namespace)
+    finally:
+        namespace.clear()
+
+
+@pytest.mark.usefixtures("example_files")
+@pytest.mark.parametrize(("settings", "usage"), command_lines())
+def test_command_lines_run(settings, usage):
+    words = arguments(usage)
+    if words == ["roundtrip"]:
+        words += ["--case", "tvm"]
+    if words[0] == "bench":
+        words.append("--list")
+    environment = dict(setting.split("=", 1) for setting in settings.split())
+    result = CliRunner().invoke(main, words, env=environment, catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+
+
+@each_page
+def test_links_resolve(page):
+    for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", prose(page)):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), link
+
+
+def test_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in read(PAGES[0])] == []
+
+
+def test_api_page_has_every_public_name(manager):
+    names = set(mr.__all__)
+    for kind in mr.MemoryManager, mr.Storage, mr.Tensor, mr.Stats:
+        names.update(name for name in dir(kind) if not name.startswith("_"))
+    names.update(field.name for field in dataclasses.fields(manager.traffic))
+    quoted = " ".join(re.findall(r"`([^`]+)`", prose(ROOT / "docs/api.md")))
+    assert names - set(re.findall(r"\w+", quoted)) == set()
