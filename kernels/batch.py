@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, overload
 
 import numpy as np
@@ -12,12 +12,12 @@ from memruntime.allocator import Allocator
 from memruntime.allocators.pool import round_up
 from memruntime.copying import _check, _native
 from memruntime.dtypes import BYTE, Array
-from memruntime.errors import ArgumentError, ArgumentTypeError
+from memruntime.errors import ArgumentError, ArgumentTypeError, IndexingError
 from memruntime.hostdata import as_raw, as_source
 from memruntime.kernels.dispatch import translated
 from memruntime.layout import Layout, layout_of
 from memruntime.link import Link
-from memruntime.manager import MemoryManager
+from memruntime.manager import MemoryManager, default_manager
 from memruntime.scopes import GLOBAL
 from memruntime.storage import BUFFER, READ, REPLACE, Access, Storage
 from memruntime.strides import ShapeLike
@@ -32,6 +32,13 @@ class Batch(Sequence[Tensor]):
     def __init__(self, storage: Storage, layouts: Iterable[Layout]) -> None:
         self.storage = storage
         self.layout = tuple(layouts)
+        if (
+            list(self.layout)
+            != end_to_end(storage.allocator, (each.dense() for each in self.layout))[0]
+        ):
+            raise ArgumentError(
+                "samples lie densely, end to end; use Batch.empty or Batch.from_arrays"
+            )
         self._samples = tuple(map(storage.view_as, self.layout))
 
     @staticmethod
@@ -49,6 +56,8 @@ class Batch(Sequence[Tensor]):
     def from_arrays(
         manager: MemoryManager, arrays: Iterable[Any], scope: str = GLOBAL, normalized: bool = False
     ) -> Batch:
+        if not (isinstance(manager, MemoryManager) and isinstance(arrays, Iterable)):
+            raise ArgumentTypeError("Batch.from_arrays takes a manager, and then a list of arrays")
         sources = [as_source(array) for array in arrays]
         layouts = [Layout(array.shape, array.dtype, scope, 0, normalized) for array in sources]
         return new_batch(manager.allocator(), layouts).copy_from(sources)
@@ -59,6 +68,7 @@ class Batch(Sequence[Tensor]):
         if all(isinstance(source, np.ndarray) for source in checked):
             self._send(self.storage.allocator.runtime.link, checked)
         else:
+            checked = [self._apart(source) for source in checked]
             for sample, source in zip(self, checked, strict=True):
                 sample.copy_from(source)
         return self
@@ -66,6 +76,11 @@ class Batch(Sequence[Tensor]):
     def numpy(self) -> list[Array]:
         """New arrays, from one transfer."""
         return self._receive(self.storage.allocator.runtime.link)
+
+    def _apart(self, source: Any) -> Any:
+        """A source that writing the samples cannot change."""
+        is_ours = isinstance(source, Tensor) and source.storage._shares_memory_with(self.storage)
+        return source.copy(GLOBAL) if is_ours else source
 
     def _bytes(self) -> Tensor:
         return self.storage.view(max((layout.stop for layout in self.layout), default=0), BYTE)
@@ -101,7 +116,16 @@ class Batch(Sequence[Tensor]):
     @overload
     def __getitem__(self, index: slice) -> Sequence[Tensor]: ...
     def __getitem__(self, index: int | slice) -> Tensor | Sequence[Tensor]:
-        return self._samples[index]
+        try:
+            return self._samples[index]
+        except (IndexError, TypeError):
+            raise IndexingError(f"{index!r} is no index into a batch of {len(self)}") from None
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter(self._samples)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return restore_batch, (self._samples,)
 
     def __len__(self) -> int:
         return len(self._samples)
@@ -150,6 +174,12 @@ def end_to_end(allocator: Allocator, dense: Iterable[Layout]) -> tuple[list[Layo
 def new_batch(allocator: Allocator, dense: Iterable[Layout]) -> Batch:
     placed, nbytes = end_to_end(allocator, dense)
     return Batch(allocator.alloc(nbytes), placed)
+
+
+def restore_batch(tensors: Sequence[Tensor]) -> Batch:
+    """Pickles name this function, so its place and its parameters are a stored format."""
+    manager = tensors[0].manager if tensors else default_manager()
+    return new_batch(manager.allocator(), [each.layout for each in tensors]).copy_from(tensors)
 
 
 def allocate(allocator: Allocator, spec: Spec) -> Operand:

@@ -101,15 +101,23 @@ class Cast(Kernel):
 
 
 def _per_channel(value: Any) -> tuple[float, ...]:
-    try:
-        if isinstance(value, (int, float)):
-            return (value,)
-        numbers = tuple(map(float, value if np.iterable(value) else [value]))
-    except (TypeError, ValueError):
-        raise ArgumentTypeError(f"cast: a scale or bias must be numbers, not {value!r}") from None
+    array = (
+        np.asarray(value)
+        if not isinstance(value, (list, tuple)) or all(map(_is_flat, value))
+        else None
+    )
+    if array is None or array.dtype.kind not in "biuf" or array.ndim > 1:
+        raise ArgumentTypeError(
+            f"cast: a scale or bias must be numbers, one or a row for the last axis, not {value!r}"
+        )
+    numbers = tuple(array.astype(float).ravel().tolist())
     if not 1 <= len(numbers) <= _LANES:
         raise ArgumentError(f"cast: a scale or bias has 1 to 4 numbers, not {len(numbers)}")
     return numbers
+
+
+def _is_flat(item: Any) -> bool:
+    return not isinstance(item, (list, tuple)) and not getattr(item, "ndim", 0)
 
 
 def _is_plain(scale: tuple[float, ...], bias: tuple[float, ...]) -> bool:

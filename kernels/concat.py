@@ -8,18 +8,22 @@ from typing import Any
 
 import numpy as np
 
+from memruntime.allocators.blocks import Block
 from memruntime.dtypes import Array, can_be_normalized
 from memruntime.errors import ArgumentError, ArgumentTypeError, DTypeError
 from memruntime.hostdata import as_raw
 from memruntime.kernels.context import KernelContext
 from memruntime.kernels.gather import gather
 from memruntime.kernels.protocol import Kernel, Requirements
+from memruntime.kernels.shortcuts import Repeat
 from memruntime.layout import Layout, layout_of
 from memruntime.scopes import GLOBAL
+from memruntime.strided import copy_regions
 from memruntime.strides import as_axis
 from memruntime.tensor import Tensor
 
 _FEW = 4  # inputs, up to which each is copied straight to its part of a texture
+_SMALL_BYTES = 256 << 10
 
 
 class Concat(Kernel):
@@ -93,6 +97,8 @@ class Concat(Kernel):
         axis = int(axis) % len(layout.shape)
         if scope != GLOBAL and not _goes_straight(layout, inputs, axis):
             target = context.scratch(layout.shape, layout.dtype)
+        if context._operands and scope == GLOBAL and layout.nbytes <= _SMALL_BYTES:
+            context._repeat = _by_copies(context, layout, inputs, axis)
         for start, source in gather(context, target, inputs, axis):
             context._recorded = None
             part = (slice(None),) * axis + (slice(start, start + source.shape[axis]),)
@@ -105,8 +111,31 @@ class Concat(Kernel):
         return np.concatenate([as_raw(array) for array in arrays], axis).view(arrays[0].dtype)
 
 
+def _by_copies(
+    context: KernelContext, whole: Layout, inputs: list[Tensor], axis: int
+) -> Repeat | None:
+    """For a few small buffers, a copy of each takes less Python than the table of one launch."""
+    if any(each.scope != GLOBAL for each in inputs):
+        return None
+    device, parts, start = context._allocator.device, [], 0
+    for index, each in enumerate(inputs):
+        part = whole[(slice(None),) * axis + (slice(start, start := start + each.shape[axis]),)]
+        if each.size:
+            parts.append((index, part, each.layout))
+
+    def repeat(output: Block, sources: list[Block]) -> None:
+        for index, to, of in parts:
+            copy_regions(device, output, to, sources[index], of)
+        device.traffic.copied_bytes += whole.nbytes
+
+    return repeat
+
+
 def _goes_straight(texture: Layout, inputs: Sequence[object], axis: int) -> bool:
-    return len(inputs) <= _FEW and prod(texture.shape[:axis]) == 1
+    """Whether each of a few inputs is a rectangle of the texture: whole rows, or whole columns."""
+    is_channels = axis == texture.ndim - 1 > 1
+    above = prod(texture.shape[:axis])
+    return len(inputs) <= _FEW and (above == 1 or (above == texture.extent[1] and not is_channels))
 
 
 def _check_input(index: int, layout: object, first: Layout, axis: int) -> None:

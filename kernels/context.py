@@ -18,13 +18,14 @@ from memruntime.strides import ShapeLike
 from memruntime.tensor import Tensor
 
 if TYPE_CHECKING:
+    from memruntime.kernels.shortcuts import Repeat
     from memruntime.program import Program
 
 _programs: weakref.WeakKeyDictionary[Allocator, dict[object, Program]] = weakref.WeakKeyDictionary()
 
 
 class KernelContext:
-    __slots__ = ("_allocator", "_recorded", "_scratch", "_taken")
+    __slots__ = ("_allocator", "_operands", "_recorded", "_repeat", "_scratch", "_taken")
 
     def __init__(self, allocator: Allocator, scratch: Sequence[Tensor] = ()) -> None:
         self._allocator = allocator
@@ -32,6 +33,9 @@ class KernelContext:
         self._taken: dict[int, int] = {}  # the bytes that this run has from each piece
         # Where built-in kernels note their launches for a graph. Any other command makes it None.
         self._recorded: list[Callable[[], object]] | None = None
+        # The first input and output of a direct call, and what does all of its run once more.
+        self._operands: tuple[object, object] | None = None
+        self._repeat: Repeat | None = None
 
     @property
     def manager(self) -> MemoryManager:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
+from operator import is_
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyopencl as cl
 
 from memruntime import driver
+from memruntime.allocators.blocks import Block
 from memruntime.compiler import Kernels
 from memruntime.device import Device
 from memruntime.dtypes import DType
@@ -53,7 +55,7 @@ def c_type(dtype: DType, device: Device, user: str) -> str:
     """OpenCL's name for a real number type."""
     name = _C_TYPES.get(f"{dtype.kind}{dtype.itemsize}")
     if name is None:
-        raise DTypeError(f"{user} takes integers and floats, not {dtype}; .view() it as one")
+        raise DTypeError(f"{user} takes integers and floats, not {dtype}; convert it on the host")
     if name == "double" and not device.cl.double_fp_config:
         raise DTypeError(f"{user}: {device.name} has no float64 arithmetic; use float32")
     return name
@@ -89,6 +91,20 @@ def launch(
         starts = _STARTS.pack(start + source.layout.offset, base + target.layout.offset)
         size = -(-items // (run * group)) * group
         enqueue(context, kernels, size, group, (memory, buffer), starts + plan)
+    is_whole_run = context._operands is not None and all(
+        map(is_, context._operands, (source, target))
+    )
+    if is_whole_run and (not as_image or source._own_image()):
+        queue, offset, grid = device.queue, source.layout.offset, ((size,), (group,))
+
+        def repeat(output: Block, inputs: list[Any]) -> None:
+            memory, start = (inputs[0].image, 0) if as_image else locate(inputs[0])
+            buffer, base = locate(output)
+            kernels.launch(
+                queue, *grid, (memory, buffer), _STARTS.pack(start + offset, base) + plan
+            )
+
+        context._repeat = repeat
 
 
 def enqueue(

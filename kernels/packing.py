@@ -9,13 +9,15 @@ import numpy as np
 
 from memruntime.dtypes import Array
 from memruntime.errors import ArgumentError, DTypeError
+from memruntime.imagekernels import Planes
 from memruntime.kernels.batch import Spec
 from memruntime.kernels.context import KernelContext
-from memruntime.kernels.dispatch import Function, gpu_group, launch
+from memruntime.kernels.dispatch import Function, gpu_group, launch, translated
 from memruntime.kernels.protocol import Kernel, Requirements, only_input
 from memruntime.kernels.staging import as_buffer, filled, scratch_for
 from memruntime.layout import Layout, layout_of
 from memruntime.scopes import GLOBAL
+from memruntime.storage import BUFFER, IMAGE, READ, REPLACE, Access
 from memruntime.strides import Shape, integer
 from memruntime.tensor import Tensor
 
@@ -132,6 +134,9 @@ def _move(
     if not result.size:
         return
     count, channels, height, width = _reordered(shape, order, "NCHW")
+    plain, blocked = (given, result) if function is _PACK else (result, given)
+    if order == "NCHW" and _move_through_image(plain, blocked, inward=function is _PACK):
+        return
     source, target = filled(as_buffer(context, given), given), as_buffer(context, result)
     on_gpu, itemsize = gpu_group(context._allocator.device), result.dtype.itemsize
     tile, sharers = (_GPU_TILES[order],) * 2 if on_gpu else (_CPU_TILES[order], 1)
@@ -145,6 +150,25 @@ def _move(
     plan = _PLAN.pack(items, height * width, channels, blocks, tiles)
     launch(context, function, options, items, source, target, plan)
     filled(result, target)
+
+
+def _move_through_image(planar: Tensor, blocked: Tensor, inward: bool) -> bool:
+    """A GPU's image kernels do it in one pass, with no buffer in between."""
+    images, layout = blocked.storage.allocator.images, planar.layout
+    if blocked.scope != _TEXTURE or layout.scope != GLOBAL or not layout.contiguous:
+        return False
+    mirror = blocked._own_image()
+    if mirror is None or mirror.aliased:
+        return False
+    _, channels, height, _ = layout.shape
+    intents = (READ, REPLACE) if inward else (REPLACE, READ)
+    with translated:
+        if not images.suits_planes(mirror, mirror.whole, layout.offset, inward):
+            return False
+        with Access(planar, intents[0], BUFFER) as access, Access(blocked, intents[1], IMAGE):
+            planes = Planes(height, channels, 0, channels - 1)
+            images.with_planes(mirror, mirror.whole, planes, access.block, layout.offset, inward)
+    return True
 
 
 pack, unpack = Pack(), Unpack()

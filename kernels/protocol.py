@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from memruntime.allocator import Allocator
 from memruntime.dtypes import BYTE
 from memruntime.errors import ArgumentError, ArgumentTypeError, DTypeError, Error
+from memruntime.kernels import shortcuts
 from memruntime.kernels.batch import Batch, Operand, Spec, allocate, layouts, samples
 from memruntime.kernels.checker import check_kernel
 from memruntime.kernels.context import KernelContext
@@ -56,9 +57,12 @@ class Kernel:
     # Promises that the requirements hold for smaller inputs too: see `Graph.upload`.
     takes_any_size: ClassVar[bool] = False
 
+    _repeats = False
+
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         if "_checked" not in vars(cls):
             check_kernel(cls)
+            cls._repeats = cls.__module__.startswith("memruntime.kernels.")  # not their subclasses
             cls._checked = True
         return super().__new__(cls)
 
@@ -68,6 +72,11 @@ class Kernel:
         Returns the output, or a tuple if there are several.
         """
         inputs = as_list(inputs)
+        key = None
+        if self._repeats and 0 < len(inputs) <= shortcuts.MOST_INPUTS:
+            key = shortcuts.key_of(self, inputs, args, *kwargs.items())
+            if key and (result := shortcuts.take(key, inputs, out)) is not None:
+                return result
         given = None if out is None else as_list(out)
         allocator = _common_allocator(self, inputs, given)
         context = KernelContext(allocator)
@@ -81,11 +90,14 @@ class Kernel:
                 for each, spec in zip(given, needs.outputs, strict=True)
             ]
         scratch = context._scratch = [allocator.empty(layout) for layout in needs.scratch]
+        context._operands = (inputs[0], outputs[0]) if key else None
         try:
             self.run(context, outputs, inputs, *args, **kwargs)
         finally:
             for piece in scratch:
                 piece.storage.release()
+        if key and context._repeat:
+            shortcuts.remember(allocator, key, context._repeat, inputs, outputs[0])
         for wanted, written in zip(given, outputs, strict=True):
             if wanted is not written:
                 wanted.copy_from(written)

@@ -41,6 +41,11 @@ static inline float centre(int at, float scale, int length) {
     return place < 0 ? 0 : place > last ? last : place;
 }
 
+// A tap with no weight must not spread its NaN or infinity.
+static inline float4 blend(float4 first, float4 second, float share) {
+    return share > 0 ? first * (1 - share) + second * share : first;
+}
+
 kernel void resize(SOURCE source, global uchar *restrict target, const Plan plan) {
     const long first = get_global_id(0) * RUN, line = first / plan.columns;
     long n = line / plan.rows;
@@ -56,9 +61,9 @@ kernel void resize(SOURCE source, global uchar *restrict target, const Plan plan
             const float4 value = read_imagef(source, LINEAR, corner + (float2)(x, y));
 #else
             const int x0 = x, x1 = x0 + (x0 + 1 < plan.width), y0 = y, y1 = y0 + (y0 + 1 < plan.height);
-            const float right = x - x0, below = (y - y0) * (1 / ONE), above = 1 / ONE - below;
-            const float4 value = (TAP(x0, y0) * (1 - right) + TAP(x1, y0) * right) * above +
-                                 (TAP(x0, y1) * (1 - right) + TAP(x1, y1) * right) * below;
+            const float4 upper = blend(TAP(x0, y0), TAP(x1, y0), x - x0);
+            const float4 lower = blend(TAP(x0, y1), TAP(x1, y1), x - x0);
+            const float4 value = blend(upper, lower, y - y0) * (1 / ONE);
 #endif
             to[0] = value.x;
             if (CHANNELS > 1) to[1] = value.y;

@@ -95,7 +95,8 @@ class Resize(Kernel):
             taps = [values.take(at, axis) for at in (low, np.minimum(low + 1, old - 1))]
             if normalized and axis == first:
                 taps = [np.maximum(tap / np.iinfo(array.dtype).max, -1) for tap in taps]
-            values = taps[0] * (1 - weights) + taps[1] * weights
+            with np.errstate(invalid="ignore"):
+                values = np.where(weights, taps[0] * (1 - weights) + taps[1] * weights, taps[0])
         return values.astype(np.float32)
 
 

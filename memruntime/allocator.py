@@ -90,6 +90,7 @@ class Allocator:
         self.take, self.give = source.take, source.give
         self.scratch = functools.partial(Scratch, source)
         self.images = ImageCopier(device, runtime.link, runtime.image_kernels, self.scratch)
+        self.shortcuts: dict[Any, Any] = {}  # of the built-in kernels, for calls that repeat
         self._lone_images: dict[int, _ImagePlan] = {}
         for observer in observers:
             observer(self)
@@ -215,6 +216,9 @@ class Allocator:
             + (f" {block.name!r}" if block.name else "")
             + (f" from {site}" if site else "")
         )
+
+    def __reduce__(self) -> Any:
+        raise ArgumentError("an allocator cannot be pickled or copied; make one in each process")
 
     def __repr__(self) -> str:
         return f"Allocator({self.kind!r}, device={self.device.name!r})"

@@ -99,7 +99,9 @@ class Builtins:
         if kernels is None:
             if (file, options) not in self._programs:
                 source = file.read_text(encoding="utf-8")
-                self._programs[file, options] = build(self._context, self._device, source, options)
+                self._programs[file, options] = build(
+                    self._context, self._device, source, f"-w {options}"
+                )
             kernels = Kernels(self._programs[file, options], name)
             self._kernels[file, name, options] = kernels
         return kernels

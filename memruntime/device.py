@@ -16,6 +16,7 @@ from memruntime.memory import MemoryFactory, shares_memory_in_parts
 from memruntime.parking import Parking
 from memruntime.paths import choose_paths
 from memruntime.scopes import TEXTURE_SCOPES, fold
+from memruntime.streaming import Streamer
 
 
 @dataclass(slots=True)
@@ -55,6 +56,7 @@ class Device:
         self.memory = MemoryFactory(queue, self.paths, self.parking)
         self.formats = Formats(queue, self.paths.images, self.memory.image)
         self.builtins = Builtins(self.context, self.cl)
+        self.streamer = Streamer(queue, self.builtins, self.paths)
         self.traffic = Traffic()
         # For images and pools alike: a finaliser could take two locks in either order.
         self.lock = threading.RLock()

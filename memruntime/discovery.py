@@ -6,12 +6,13 @@ import os
 import re
 import sys
 
+import numpy as np
 import pyopencl as cl
 
 from memruntime import forking
 from memruntime.errors import ArgumentTypeError, DeviceError
 
-DeviceLike = cl.Device | int | str | None
+DeviceLike = cl.Device | int | np.integer | str | None
 
 _INSTALL = {
     "linux": "install your GPU's OpenCL driver, or PoCL for the CPU: `apt install pocl-opencl-icd`, "
@@ -60,6 +61,8 @@ def select(wanted: DeviceLike = None) -> cl.Device:
     """By the argument, else `MEMRUNTIME_DEVICE`, else `PYOPENCL_CTX`, else the best."""
     if isinstance(wanted, cl.Device):
         return wanted
+    if isinstance(wanted, np.integer):
+        wanted = int(wanted)
     if not isinstance(wanted, int | str | None):
         raise ArgumentTypeError(
             f"device must be a cl.Device, an index or part of a name, not {type(wanted).__name__}"

@@ -27,6 +27,7 @@ read_buffer = _cl._enqueue_read_buffer
 write_buffer = _cl._enqueue_write_buffer
 copy_buffer = _cl._enqueue_copy_buffer
 fill_buffer = _cl._enqueue_fill_buffer
+map_buffer = _cl.enqueue_map_buffer
 read_image = _cl._enqueue_read_image
 write_image = _cl._enqueue_write_image
 copy_image = _cl._enqueue_copy_image

@@ -111,7 +111,7 @@ def to_pyopencl(view: View) -> pyopencl.array.Array:
         allocator=allocator,
         data=handle,
         offset=layout.offset if layout.size else 0,
-        strides=layout.dense().strides if layout.contiguous else layout.strides,
+        strides=None if layout.contiguous else layout.strides,
     )
 
 

@@ -69,11 +69,16 @@ def _from_python(data: Any, dtype: DType | None) -> Array:
 
 
 def _holds_arrays(nested: Any) -> bool:
-    while isinstance(nested, (list, tuple)) and nested:
-        nested = nested[0]
-    if isinstance(nested, np.ndarray):
-        _from_array_like(nested)  # refuses a masked one
-    return not isinstance(nested, _PYTHON_VALUES)
+    """Whether any item, at any depth, has a dtype of its own."""
+    kinds = set(map(type, nested))
+    if any(issubclass(kind, np.ndarray) for kind in kinds):
+        for item in nested:
+            if isinstance(item, np.ndarray):
+                _from_array_like(item)  # refuses a masked one
+    if not all(issubclass(kind, _PYTHON_VALUES) for kind in kinds):
+        return True
+    has_lists = any(issubclass(kind, (list, tuple)) for kind in kinds)
+    return has_lists and any(_holds_arrays(i) for i in nested if isinstance(i, (list, tuple)))
 
 
 class _OutOfRangeError(ArgumentError, OverflowError):
@@ -99,7 +104,9 @@ def _from_array_like(data: Any) -> Array:
             return _from_torch(data.detach().cpu())
         if hasattr(data, "__dlpack__") and not (hasattr(data, "__array__") and _is_on_host(data)):
             return np.from_dlpack(data, device=None if _is_on_host(data) else "cpu")
-        return np.asarray(data)
+        array = np.asarray(data)
+        # Pillow's true pixels are 255, which kernels would see.
+        return array.view(BYTE) != 0 if module == "PIL" and array.dtype == bool else array
     except (TypeError, ValueError, BufferError, RuntimeError, ImportError) as error:
         raise ArgumentTypeError(
             f"cannot read a {type(data).__name__} as an array ({error}); convert it to NumPy first"

@@ -16,7 +16,7 @@ from memruntime.device import Device
 from memruntime.dtypes import BYTE, Array, as_bytes
 from memruntime.errors import OutOfMemoryError
 from memruntime.formats import Format
-from memruntime.imagekernels import ImageKernels, Rect
+from memruntime.imagekernels import ImageKernels, Planes, Rect
 from memruntime.link import Link
 from memruntime.memory import locate
 from memruntime.workers import copy_host
@@ -43,6 +43,24 @@ class ImageCopier:
 
     def to_buffer(self, picture: Picture, rect: Rect, block: Block, offset: int) -> None:
         self.with_buffer(picture, rect, block, offset, inward=False)
+
+    def suits_planes(self, picture: Picture, rect: Rect, offset: int, inward: bool) -> bool:
+        format = picture.format
+        nbytes = rect.width * rect.height * format.texel_bytes
+        aligned = offset % format.dtype.itemsize == 0
+        return aligned and self._kernels.suit("store" if inward else "load", format, nbytes)
+
+    def with_planes(
+        self, picture: Picture, rect: Rect, planes: Planes, block: Block, offset: int, inward: bool
+    ) -> None:
+        """Part or join the channels on the way, where `suits_planes` allows."""
+        buffer, start = locate(block)
+        name, *ends = (
+            ("store", buffer, picture.image) if inward else ("load", picture.image, buffer)
+        )
+        self._kernels.launch(
+            name, picture.format, ends[0], ends[1], rect, start + offset, None, planes
+        )
 
     def from_host(self, picture: Picture, rect: Rect, array: Array) -> None:
         """`array` is C-contiguous and holds exactly the rectangle."""

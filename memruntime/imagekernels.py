@@ -19,7 +19,7 @@ from memruntime.strided import UNIT_TYPES
 
 SOURCE = Path(__file__).with_name("images.cl")
 
-_MOVE = struct.Struct("2q8i")
+_MOVE = struct.Struct("2q12i")
 _CPU_RUN = 8192
 _PROBE_SIDE = 256  # room for every 16-bit pattern in one channel
 
@@ -29,6 +29,15 @@ class Rect(NamedTuple):
     y: int
     width: int
     height: int
+
+
+class Planes(NamedTuple):
+    """A buffer that holds each channel as a plane: see PLANAR in images.cl."""
+
+    height: int
+    in_group: int
+    first: int
+    last: int
 
 
 class ImageKernels:
@@ -49,7 +58,7 @@ class ImageKernels:
         device, unit = self._device, format.dtype.itemsize
         run, group = (1, self._group) if device.paths.gpu_kernels else (_CPU_RUN, 1)
         groups = -(-rect.width * rect.height // (run * group))
-        move = _MOVE.pack(source[1] // unit, target[1] // unit, *rect[2:], 0, 0, 0, 0, 0, 0)
+        move = _MOVE.pack(source[1] // unit, target[1] // unit, *rect[2:], *[0] * 10)
         kernels = device.builtins.get(SOURCE, name, f"{_channel_options(format)} -DRUN={run}")
         return kernels.launch(
             device.queue, (groups * group,), (group,), (source[0], target[0]), move
@@ -75,6 +84,7 @@ class ImageKernels:
         rect: Rect,
         offset: int = 0,
         source_rect: Rect | None = None,
+        planes: Planes | None = None,
     ) -> cl.Event:
         """`offset` is that of the buffer, whichever side it is on."""
         each = _texels_per_item(format)
@@ -83,8 +93,10 @@ class ImageKernels:
         columns = self._group // rows
         size = -(-rect.width // (columns * each)) * columns, -(-rect.height // rows) * rows
         start = offset // format.dtype.itemsize
-        move = _MOVE.pack(start, start, *rect[2:], *rect[:2], *(source_rect or rect)[:3], 0)
-        kernels = self._device.builtins.get(SOURCE, name, _image_options(format))
+        others = *(source_rect or rect)[:3], *(planes or (0, 0, 0, 0)), 0
+        move = _MOVE.pack(start, start, *rect[2:], *rect[:2], *others)
+        options = _image_options(format) + " -DPLANAR" * (planes is not None)
+        kernels = self._device.builtins.get(SOURCE, name, options)
         return kernels.launch(self._device.queue, size, (columns, rows), (source, target), move)
 
     def _probe(self, format: Format) -> frozenset[str]:

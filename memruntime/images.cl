@@ -5,7 +5,8 @@ typedef struct {
     long source_start, target_start;  // in a buffer, counting T
     int width, height;                // of the rectangle
     int x, y;                         // its corner in the image
-    int source_x, source_y, source_width, unused;  // the other rectangle, from image to image
+    int source_x, source_y, source_width;  // the other rectangle, from image to image
+    int plane_height, planes, first_plane, last_plane, unused;  // see PLANAR
 } Move;
 
 #ifdef RUN
@@ -85,9 +86,28 @@ typedef struct { T channel[CHANNELS]; } Bits;
     _Pragma("unroll") for (int k = 0, x = left; k < EACH; k++, x += get_local_size(0))  \
         if (x < move.width && y < move.height)
 
+// With PLANAR, the buffer holds each channel as a plane of its own, as in NCHW. The image is a stack of
+// bands of `plane_height` rows. Each `planes` planes fill as many bands as they need, of which only
+// the planes from `first_plane` to `last_plane` are in the buffer.
+#define EACH_PLANE                                                                      \
+    const int band = y / move.plane_height, bands = (move.planes + CHANNELS - 1) / CHANNELS; \
+    const int kept = move.last_plane - move.first_plane + 1;                            \
+    _Pragma("unroll") for (int c = 0, plane = band % bands * CHANNELS; c < CHANNELS; c++, plane++) \
+        if (move.first_plane <= plane && plane <= move.last_plane)
+#define IN_PLANE                                                                        \
+    (((long)(band / bands * kept + plane - move.first_plane) * move.plane_height +      \
+      y % move.plane_height) * move.width + x)
+
 kernel void store(global const T *restrict source, write_only image2d_t target, const Move move) {
     EACH_PLACE {
+#ifdef PLANAR
+        Bits bits;
+#pragma unroll
+        for (int c = 0; c < CHANNELS; c++) bits.channel[c] = 0;
+        EACH_PLANE bits.channel[c] = source[move.source_start + IN_PLANE];
+#else
         const Bits bits = ((global const Bits *)(source + move.source_start))[(long)y * move.width + x];
+#endif
         VALUE v[4] = {0, 0, 0, 1};
 #pragma unroll
         for (int c = 0; c < CHANNELS; c++) v[c] = DECODE(bits.channel[c]);
@@ -102,7 +122,11 @@ kernel void load(read_only image2d_t source, global T *restrict target, const Mo
         Bits bits;
 #pragma unroll
         for (int c = 0; c < CHANNELS; c++) bits.channel[c] = ENCODE(v[c]);
+#ifdef PLANAR
+        EACH_PLANE target[move.target_start + IN_PLANE] = bits.channel[c];
+#else
         ((global Bits *)(target + move.target_start))[(long)y * move.width + x] = bits;
+#endif
     }
 }
 

@@ -48,9 +48,9 @@ class Launcher:
         kernel, info = kernels.borrow(), cl.kernel_work_group_info
         self.name: str = kernel.function_name
         self._required = tuple(kernel.get_work_group_info(info.COMPILE_WORK_GROUP_SIZE, device.cl))
-        free_choice = device.paths.fixed_local_sizes and not text.uses_groups
+        free_choice = device.paths.fixed_local_sizes and not text.uses_groups(self.name)
         limit = kernel.get_work_group_info(info.WORK_GROUP_SIZE, device.cl)
-        self._grid_rules = limit if free_choice else 0, not text.uses_grid
+        self._grid_rules = limit if free_choice else 0, not text.uses_grid(self.name)
         kernels.idle.append(kernel)
 
     def __call__(self, global_size: Any, *args: Any, local_size: Any = None) -> cl.Event:

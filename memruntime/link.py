@@ -16,6 +16,7 @@ from memruntime.device import Device
 from memruntime.discovery import is_pocl
 from memruntime.dtypes import BYTE, Array, DType, as_bytes
 from memruntime.hostpool import HostPool
+from memruntime.memory import locate
 from memruntime.workers import copy_host, pieces, share, usable_threads
 
 # Enqueues, without blocking, the transfer of some host bytes that start so far into the whole.
@@ -31,6 +32,7 @@ class Link:
         self.queue = queue
         self.host = host
         self._paths = device.paths
+        self._streamer = device.streamer
         # PoCL 3 crashes if two threads enqueue on one buffer at once, and transfers drop the GIL.
         self._one_at_a_time = is_pocl(device.cl)
         self._enqueueing: Any = device.lock if self._one_at_a_time else contextlib.nullcontext()
@@ -49,7 +51,10 @@ class Link:
             return
         self._finish()
         target: Array = np.ndarray(array.shape, array.dtype, memory.host, base)
-        copy_host(target, array, self._paths.large_bytes)
+        if array.nbytes < self._paths.large_bytes:
+            target[...] = array
+        else:
+            self._large_shared(block, offset, target, array, inward=True)
 
     def read(self, block: Block, offset: int, array: Array) -> None:
         memory, base = block.slab.memory, block.offset + offset
@@ -58,7 +63,26 @@ class Link:
             return
         self._finish()
         source: Array = np.ndarray(array.shape, array.dtype, memory.host, base)
-        copy_host(array, source, self._paths.large_bytes)
+        if array.nbytes < self._paths.large_bytes:
+            array[...] = source
+        else:
+            self._large_shared(block, offset, source, array, inward=False)
+
+    def _large_shared(
+        self, block: Block, offset: int, shared: Array, array: Array, inward: bool
+    ) -> None:
+        streamer = self._streamer
+        if (
+            array.nbytes
+            >= 2 * streamer.from_bytes  # threads do better than one `memcpy` up to here
+            and array.flags.c_contiguous
+            and not np.may_share_memory(array, shared)
+            and streamer.takes(array.nbytes)
+        ):
+            buffer, start = locate(block)
+            streamer.exchange(buffer, start + offset, as_bytes(shared), as_bytes(array), inward)
+        else:
+            copy_host(*((shared, array) if inward else (array, shared)), self._paths.large_bytes)
 
     def _by_queue(self, enqueue: Any, in_parts: Any, buffer: Any, base: int, array: Array) -> None:
         queue, contiguous = self.queue, array.flags.c_contiguous
@@ -98,7 +122,7 @@ class Link:
         staged: Callable[[Move, Array, Iterator[Part]], None],
     ) -> None:
         paths = self._paths
-        large = array.nbytes >= paths.large_bytes
+        large = array.nbytes >= 2 * paths.chunk_bytes  # for less, the driver's own staging wins
         wants_pinning = large and paths.pinned_staging and not self.host.is_pinned(array)
         if array.flags.c_contiguous and not wants_pinning:
             events = []

@@ -20,6 +20,7 @@ class Paths:
     shared_memory: bool  # slabs are fine-grained SVM, which the host reads and writes directly
     aliased_images: bool  # an image can be made over a buffer
     mapped_images: bool  # large image transfers map the image and use every core
+    streamed_copies: bool  # huge copies are a kernel whose stores bypass the cache
     pinned_staging: bool  # large transfers go through page-locked chunks, on several threads
     image_kernels: bool  # kernels move data in and out of images, where they prove exact
     gpu_kernels: bool  # copy kernels take an element per work item, and not a tile
@@ -29,15 +30,19 @@ class Paths:
     small_bytes: int = 64 * KIB  # up to here the host rearranges data, so nothing is compiled
     pooled_bytes: int = 512 * KIB  # from here results come from pooled host memory
     large_bytes: int = 4 * MIB  # from here threads and image kernels pay
+    stream_bytes: int = 16 * MIB  # from here a copy is streamed
+    stream_after_bytes: int = 1024 * MIB  # of such copies, which pay for building that kernel
     chunk_bytes: int = 4 * MIB  # of a staged transfer
     band_bytes: int = 2 * MIB  # scratch through which a padded image is filled
 
 
 _PRESETS = {
-    "gpu": "shared_memory=0,aliased_images=0,mapped_images=0,"
+    "gpu": "shared_memory=0,aliased_images=0,mapped_images=0,streamed_copies=0,"
     "pinned_staging=1,image_kernels=1,gpu_kernels=1,short_offsets=1,lone_sub_buffers=1",
-    "plain": "shared_memory=0,aliased_images=0,mapped_images=0,pinned_staging=0,image_kernels=0",
-    "eager": "small_bytes=0,pooled_bytes=64,large_bytes=256,chunk_bytes=512,band_bytes=512",
+    "plain": "shared_memory=0,aliased_images=0,mapped_images=0,streamed_copies=0,"
+    "pinned_staging=0,image_kernels=0",
+    "eager": "small_bytes=0,pooled_bytes=64,large_bytes=256,chunk_bytes=512,band_bytes=512,"
+    "stream_bytes=2048,stream_after_bytes=0",
 }
 _NEED_HARDWARE = ("images", "shared_memory", "aliased_images")
 
@@ -50,6 +55,7 @@ def choose_paths(device: cl.Device, overrides: str | None = None) -> Paths:
         shared_memory=is_cpu(device) and _has_fine_grained_svm(device),
         aliased_images="cl_khr_image2d_from_buffer" in device.extensions,
         mapped_images=is_cpu(device),
+        streamed_copies=is_cpu(device),
         pinned_staging=discrete,
         image_kernels=discrete,
         gpu_kernels=not is_cpu(device),

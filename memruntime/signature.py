@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import re
 import struct
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
+from memruntime.cltypes import CLType, TypeFinder
 from memruntime.dtypes import DType
 from memruntime.errors import ArgumentError, ArgumentTypeError, DTypeError
 from memruntime.layout import Layout
@@ -18,42 +18,12 @@ from memruntime.sourcetext import SourceText
 
 SCALAR, POINTER, IMAGE, OTHER = range(4)
 
-_CODES = {
-    "char": "b",
-    "uchar": "B",
-    "short": "h",
-    "ushort": "H",
-    "int": "i",
-    "uint": "I",
-    "long": "q",
-    "ulong": "Q",
-    "half": "e",
-    "float": "f",
-    "double": "d",
-}
-_NUMBER_TYPE = re.compile(rf"({'|'.join(_CODES)})(2|3|4|8|16)?")
-_QUALIFIERS = re.compile(r"\b(?:const|volatile|restrict|signed|(?:__)?(?:global|constant|local))\b")
+_IMAGE_TYPE = re.compile(r"\bimage[123]d\w*_t\b")
 _READS_AS = {"f": "read_imagef", "i": "read_imagei", "ui": "read_imageui"}
 
 
-def number_type(name: str) -> tuple[str, int] | None:
-    """The `struct` code and the vector width of a built-in number type."""
-    plain = _QUALIFIERS.sub("", name).replace("*", "").replace("unsigned", "u")
-    plain = re.sub(r"(?<=short)int|(?<=long)int", "", "".join(plain.split()))
-    match = _NUMBER_TYPE.fullmatch("uint" if plain == "u" else plain)
-    return None if match is None else (_CODES[match[1]], int(match[2] or 1))
-
-
 class Parameter:
-    """`resolve` gives the number type behind a typedef, or None."""
-
-    def __init__(
-        self,
-        kernel: Any,
-        index: int,
-        text: SourceText,
-        resolve: Callable[[str], tuple[str, int] | None],
-    ) -> None:
+    def __init__(self, kernel: Any, index: int, text: SourceText, types: TypeFinder) -> None:
         def info(what: str) -> Any:
             return kernel.get_arg_info(index, getattr(cl.kernel_arg_info, what))
 
@@ -66,57 +36,59 @@ class Parameter:
         spaces, accesses = cl.kernel_arg_address_qualifier, cl.kernel_arg_access_qualifier
         self.wants: type = cl.LocalMemory if space == spaces.LOCAL else cl.Sampler
         self.written = False
-        if "image" in self.type_name and "*" not in self.type_name and space != spaces.PRIVATE:
+        names = {self.type_name, *text.typedefs(self.type_name)}
+        if access != accesses.NONE or any(map(_IMAGE_TYPE.search, names)):
             self.kind = IMAGE
         elif space in (spaces.GLOBAL, spaces.CONSTANT):
-            self.kind = POINTER if access == accesses.NONE else IMAGE
-        elif space == spaces.LOCAL or self.type_name == "sampler_t":
-            self.kind = OTHER
+            self.kind = POINTER
         else:
-            self.kind = IMAGE if self.type_name.startswith("image") else SCALAR
+            self.kind = OTHER if space == spaces.LOCAL or "sampler_t" in names else SCALAR
         self._calls: set[str] = set()
-        self._number = None
+        self._type = CLType()
         if self.kind == IMAGE:
             self.written = access != accesses.READ_ONLY
             self._calls = text.image_calls(kernel.function_name, index)
         elif self.kind != OTHER:
-            self._number = number_type(self.type_name) or resolve(self.type_name.strip("* "))
+            self._type = types.find(self.type_name)
             is_const = info("TYPE_QUALIFIER") & cl.kernel_arg_type_qualifier.CONST
             self.written = self.kind == POINTER and space == spaces.GLOBAL and not is_const
         # Raises for all but a plain number of a known type; `pack` then does the rest.
-        self.pack_number: Callable[[Any], bytes] = struct.Struct("").pack
-        if self._number is not None and self._number[1] == 1:
-            self.pack_number = struct.Struct(f"={self._number[0]}").pack
+        self.pack_number = struct.Struct(f"={self._type.code * (self._type.width == 1)}").pack
 
     def pack(self, value: Any) -> bytes:
         """A scalar argument as the declared type."""
-        try:
-            if self._number is not None and self._number[1] == 1:
-                try:
-                    return self.pack_number(value)
-                except struct.error:
-                    if not isinstance(value, np.bool_ | np.ndarray) or value.ndim:
-                        raise
-                    return self.pack_number(value.item())
-            if self._number is not None:
-                return self._pack_vector(value, *self._number)
-        except (struct.error, OverflowError, TypeError) as error:
-            if isinstance(value, int | np.integer) or isinstance(error, OverflowError):
-                raise ArgumentError(f"{self.label} cannot hold {value!r}") from None
-            raise self.refusal(value, "a number of that type, or a tuple for a vector") from None
-        if not isinstance(value, np.generic | np.ndarray | bytes):
-            raise self.refusal(value, "a NumPy scalar, since the layout of that type is not known")
-        return value if isinstance(value, bytes) else value.tobytes()
-
-    @staticmethod
-    def _pack_vector(value: Any, code: str, width: int) -> bytes:
-        if isinstance(value, np.void | np.ndarray) and value.dtype.names:  # from pyopencl.cltypes
-            value = value.item()[:width]
-        elif isinstance(value, complex):
-            value = value.real, value.imag
-        return struct.pack(f"={width}{code}", *value) + bytes(
-            struct.calcsize(f"={code}") * (width == 3)
+        size, code, width = self._type
+        if not code:
+            return self._pack_struct(value)
+        numbers = (
+            value.item() if isinstance(value, np.generic | np.ndarray) and not value.ndim else value
         )
+        if width == 1:
+            numbers = [numbers]
+        elif isinstance(numbers, complex):
+            numbers = numbers.real, numbers.imag
+        elif width == 3 and isinstance(value, np.void | np.ndarray) and value.dtype.names:
+            numbers = numbers[:3]  # pyopencl.cltypes shows the padding
+        try:
+            return struct.pack(f"={width}{code}", *numbers).ljust(size or 0, b"\0")
+        except (struct.error, OverflowError, TypeError) as error:
+            if isinstance(error, OverflowError) or (width == 1 and isinstance(numbers[0], int)):
+                raise ArgumentError(f"{self.label} cannot hold {value!r}; widen its type") from None
+        kind = "number" if code in "efd" else "integer"
+        raise self.refusal(value, f"one {kind}" if width == 1 else f"a tuple of {width} {kind}s")
+
+    def _pack_struct(self, value: Any) -> bytes:
+        if not isinstance(value, np.generic | np.ndarray | bytes):
+            raise self.refusal(value, "a NumPy scalar with its layout")
+        if not isinstance(value, bytes) and not value.dtype.isnative:
+            value = value.astype(value.dtype.newbyteorder("="))
+        packed: bytes = value if isinstance(value, bytes) else value.tobytes()
+        if self._type.size not in (None, len(packed)):
+            raise DTypeError(
+                f"{self.label} is {self._type.size} bytes, not {len(packed)}; "
+                "match its fields, with np.dtype(..., align=True)"
+            )
+        return packed
 
     def check(self, layout: Layout) -> None:
         """Raise unless a tensor of this layout suits the parameter."""
@@ -128,8 +100,15 @@ class Parameter:
             )
         if self.kind == IMAGE:
             self._check_texture(layout)
-        elif self._number is not None:
-            self._check_buffer(layout, np.dtype(self._number[0]), self._number[1])
+        elif self._type.code:
+            self._check_buffer(layout, np.dtype(self._type.code), self._type.width)
+        elif (size := self._type.size) and (
+            layout.nbytes % size or (layout.dtype.names and layout.dtype.itemsize != size)
+        ):
+            raise DTypeError(
+                f"{self.label} has items of {size} bytes, and shape {layout.shape} of "
+                f"{layout.dtype} is no row of those; match its fields, with align=True"
+            )
         self.accepted = layout
 
     def refusal(self, value: Any, wanted: str) -> ArgumentTypeError:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 
 _COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"', re.DOTALL)
 _BRACKET = re.compile(r"[(){}]")
 _HEADER = re.compile(r"(\w+)\s*\(((?:[^(){};]|\([^(){};]*\))*)\)\s*\{")
+_KERNEL_START = re.compile(r"kernel\s+void\s+$")
 _CALL = re.compile(r"(\w+)\s*\(")
 _IMAGE_CALL = re.compile(r"(?:read|write)_image(f|h|i|ui)")
 _TYPEDEF = re.compile(r"\btypedef\s+([\w\s]+?)\s+(\w+)\s*;")
@@ -20,24 +22,39 @@ _GRID_WORDS = re.compile(r"\bget_(?:global_(?:size|offset|linear_id))\b|#\s*incl
 class SourceText:
     def __init__(self, source: str, options: str) -> None:
         self._text = _COMMENT_OR_STRING.sub(" ", source)
-        self._everything = f"{self._text} {options}"
+        self._options = options
+        self._mentions = Counter(re.findall(r"\w+", f"{self._text} {options}"))
+        self._kernel_spans: dict[str, list[tuple[int, int]]] = {}
         self._functions: dict[str, list[tuple[list[str], str]]] = {}
         position = 0
         while match := _HEADER.search(self._text, position):
             position = _closing(self._text, match.end() - 1)
             names = [re.findall(r"\w+", part)[-1:] for part in _split_arguments(match[2])]
             body = self._text[match.end() : position]
+            if _KERNEL_START.search(self._text, max(0, match.start() - 40), match.start()):
+                self._kernel_spans.setdefault(match[1], []).append((match.start(), position))
             self._functions.setdefault(match[1], []).append((["".join(n) for n in names], body))
 
-    @property
-    def uses_groups(self) -> bool:
-        """Whether the work-group size could change what a kernel computes."""
-        return _GROUP_WORDS.search(self._everything) is not None
+    def uses_groups(self, kernel: str) -> bool:
+        """Whether the work-group size could change what the kernel computes."""
+        return _GROUP_WORDS.search(self._reach(kernel)) is not None
 
-    @property
-    def uses_grid(self) -> bool:
-        """Whether a kernel could tell that its range was launched in two parts."""
-        return self.uses_groups or _GRID_WORDS.search(self._everything) is not None
+    def uses_grid(self, kernel: str) -> bool:
+        """Whether the kernel could tell that its range was launched in two parts."""
+        return self.uses_groups(kernel) or _GRID_WORDS.search(self._reach(kernel)) is not None
+
+    def _reach(self, kernel: str) -> str:
+        """All text that could be part of the kernel: all but the other kernels that nothing names."""
+        unused = sorted(
+            span
+            for name, spans in self._kernel_spans.items()
+            if name != kernel and self._mentions[name] == len(spans)
+            for span in spans
+            if "#" not in self._text[slice(*span)]
+        )
+        edges = [0, *(edge for span in unused for edge in span), len(self._text)]
+        kept = (self._text[start:stop] for start, stop in zip(edges[::2], edges[1::2], strict=True))
+        return " ".join((*kept, self._options))
 
     def typedefs(self, name: str) -> set[str]:
         return {

@@ -65,9 +65,13 @@ def copy_regions(device: Device, target: Block, to: Layout, source: Block, of: L
                 starts + plan.packed,
             )
             return
-    driver.copy_buffer(
-        device.queue, source_buffer, target_buffer, to.nbytes, source_start, target_start
-    )
+    nbytes, streamer = to.nbytes, device.streamer
+    if nbytes >= streamer.from_bytes and streamer.takes(nbytes):
+        streamer.copy(target_buffer, target_start, source_buffer, source_start, nbytes)
+    else:
+        driver.copy_buffer(
+            device.queue, source_buffer, target_buffer, nbytes, source_start, target_start
+        )
 
 
 @functools.lru_cache(maxsize=1024)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Sequence
 from math import prod
 from typing import Any
@@ -38,6 +39,8 @@ def as_shape(shape: ShapeLike) -> Shape:
         raise ArgumentError(f"a shape has at most {MAX_RANK} axes, not {len(result)}")
     if result and min(result) < 0:
         raise ArgumentError(f"shape {result} has a negative length; lengths are 0 or more")
+    if result and max(result) > sys.maxsize:
+        raise ArgumentError(f"shape {result} has a length over {sys.maxsize}; shrink it")
     return result
 
 

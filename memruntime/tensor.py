@@ -193,6 +193,9 @@ class Tensor(View):
     def __iter__(self) -> Iterator[Tensor]:
         return (self[index] for index in range(len(self)))
 
+    def __contains__(self, value: object) -> bool:
+        return value in self.numpy()
+
     def __bool__(self) -> bool:
         raise ArgumentError("a tensor has no truth value; use `is None`, .size or .numpy()")
 

@@ -18,12 +18,13 @@ from memruntime.coherence import Mirror
 from memruntime.dtypes import BYTE, Array
 from memruntime.errors import OutOfMemoryError
 from memruntime.hostdata import as_raw
+from memruntime.imagekernels import Planes
 from memruntime.layout import Layout, share_bytes
 from memruntime.memory import locate
 from memruntime.regions import over_bytes, read_region, write_region
 from memruntime.storage import READ, REPLACE, Access, View
 from memruntime.strided import copy_regions
-from memruntime.windows import Window, window_of
+from memruntime.windows import Window, single_channel, window_of
 
 if TYPE_CHECKING:
     from memruntime.allocator import Allocator
@@ -152,6 +153,13 @@ def _store(allocator: Allocator, block: Block, to: Layout, out_of: Access, of: L
     window = window_of(out_of.mirror, of)
     if _moves_directly(out_of.mirror, window, to):
         allocator.images.to_buffer(out_of.mirror, window.rect, block, to.offset)
+    elif (
+        to.contiguous
+        and allocator.images.suits_planes(out_of.mirror, window.rect, to.offset, inward=False)
+        and (channel := single_channel(out_of.mirror, window)) is not None
+    ):
+        planes = Planes(window.rect.height, out_of.mirror.format.channels, channel, channel)
+        allocator.images.with_planes(out_of.mirror, window.rect, planes, block, to.offset, False)
     else:
         with _staged(allocator, out_of.mirror, window) as scratch:
             copy_regions(allocator.device, block, to, scratch, window.layout)

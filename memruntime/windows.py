@@ -7,7 +7,7 @@ from typing import NamedTuple
 from memruntime.coherence import Mirror
 from memruntime.imagekernels import Rect
 from memruntime.layout import Layout
-from memruntime.strides import reach
+from memruntime.strides import merged_axes, reach
 
 
 class Window(NamedTuple):
@@ -23,6 +23,16 @@ def window_of(mirror: Mirror, layout: Layout) -> Window:
     if known is None or known[0] is not layout:
         known = mirror.window = layout, _find_window(mirror, layout)
     return known[1]
+
+
+def single_channel(mirror: Mirror, window: Window) -> int | None:
+    """The channel, if the view is one channel of every texel of its window, in their order."""
+    layout, format = window.layout, mirror.format
+    texels, size = window.rect.width * window.rect.height, format.dtype.itemsize
+    run = [(texels, format.texel_bytes, format.texel_bytes)]
+    fits = layout.dtype.itemsize == size and layout.offset % size == 0
+    in_order = merged_axes(layout.shape, layout.strides, layout.strides) == run
+    return layout.offset // size if fits and in_order else None
 
 
 def _find_window(mirror: Mirror, layout: Layout) -> Window:

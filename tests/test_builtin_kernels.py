@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 from oracle import TEXTURE, assert_same, random_bits, random_values, read_by_kernel
@@ -152,3 +154,46 @@ def test_refusals_name_their_cause(manager):
     ]:
         with pytest.raises(mr.Error, match=message):
             call()
+
+
+@pytest.mark.parametrize("scope", ["global", TEXTURE])
+def test_a_call_that_repeats_reads_its_own_inputs(any_manager, scope):
+    rng, results = np.random.default_rng(0), []
+    out = any_manager.empty((6, 9, 4), "f4")
+    for turn in range(5):
+        a, b = (rng.integers(-9, 9, (6, 9, 4)).astype("f4") for _ in range(2))
+        x, y = any_manager.asarray(a, scope=scope), any_manager.asarray(b)
+        if turn == 3:  # the newest bytes are in another view
+            a = -a
+            x.storage.view(a.shape, "f4", "global").copy_from(a)
+            y.storage.view((9, 6, 4), "f4", TEXTURE).copy_from(b := -b, flat=True)
+        results += [
+            (mr.cast(x, "f4", 2), a * 2),
+            (mr.cast(x, "f4", 3), a * 3),
+            (mr.resize(x, (6, 9)), a),
+            (mr.concat([x, y], 1), np.concatenate([a, b], 1)),
+            (mr.cast(y, "f4", 2, out=out).copy(), b * 2),
+            (mr.cast(y, "f4", 2, out=y), b * 2),
+        ]
+    for result, expected in results:
+        np.testing.assert_allclose(result.numpy(), expected, atol=1e-4)
+    assert any_manager.allocator().shortcuts
+
+
+def test_a_batch_can_be_shuffled_and_pickled(manager):
+    batch = mr.Batch.from_arrays(manager, [[1, 2], [3, 4]])
+    assert [each.tolist() for each in batch.copy_from(batch[::-1]).numpy()] == [[3, 4], [1, 2]]
+    assert [each.tolist() for each in pickle.loads(pickle.dumps(batch)).numpy()] == [[3, 4], [1, 2]]
+    with pytest.raises(ValueError, match="end to end"):
+        mr.Batch(batch.storage, [batch[0][::-1].layout])
+
+
+@pytest.mark.parametrize("scale", ["255", np.ones((3, 1, 1)), [[1, 2], 3], iter([1]), 10**400])
+def test_a_scale_that_is_no_row_of_numbers_is_refused(manager, scale):
+    with pytest.raises(mr.ArgumentTypeError, match="must be numbers"):
+        mr.cast(manager.zeros((3, 3, 3)), "f4", scale)
+
+
+def test_resize_spreads_nothing_from_a_tap_with_no_weight(manager):
+    depth = np.array([[1, np.inf], [np.nan, 4]], "f4")
+    np.testing.assert_array_equal(mr.resize(manager.asarray(depth), (2, 2)).numpy(), depth)

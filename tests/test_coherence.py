@@ -183,3 +183,19 @@ def test_large_transfers(managers, paths, channels, dtype):
     target = np.zeros(data.shape, dtype, order="F")
     mr.copy(target, buffer)
     assert_same(manager.asarray(target)[::-1, :, ::-1], data)
+
+
+@pytest.mark.parametrize(("channels", "dtype"), [(2, "i2"), (3, "u1"), (4, "u4")])
+def test_one_channel_of_a_texture(any_manager, channels, dtype):
+    data = random_bits(np.random.default_rng(0), (21, 37, channels), dtype)
+    texture = any_manager.asarray(data, scope=TEXTURE)
+    for pick in (np.s_[..., 0], np.s_[2:, 3:30, -1], np.s_[:, ::2, 1]):
+        assert_same(texture[pick].copy("global"), data[pick])
+
+
+@pytest.mark.parametrize("channels", [3, 4, 10])
+def test_packing_agrees_with_a_buffer_view(any_manager, channels):
+    data = random_bits(np.random.default_rng(0), (3, channels, 5, 19), "u2")
+    packed, expected = mr.pack(any_manager.asarray(data)), mr.pack.reference(data)
+    assert_same(mr.unpack(packed, channels), data)
+    assert_same(packed.storage.view(expected.shape, "u2"), expected)

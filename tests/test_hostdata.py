@@ -124,6 +124,7 @@ def test_other_kinds_of_source(any_manager, tmp_path):
         (windows, None),
         (np.memmap(tmp_path / "photo", "u1", "r", shape=photo.shape), photo),
         (PIL.Image.fromarray(photo), photo),
+        (PIL.Image.new("1", (3, 2), 1), np.ones((2, 3), bool)),
         (np.float32(1.5), None),
         (2.5, None),
         ([[1, 2], [3, 4]], None),
@@ -151,7 +152,7 @@ def test_only_python_scalars_are_cast(manager):
     tensor = manager.zeros(3, "f4")
     tensor[...] = 2
     tensor[1:] = [3, 4.5]
-    for value in (np.zeros(3, "f8"), np.int32(1), [np.zeros((), "f2")] * 3):
+    for value in (np.zeros(3, "f8"), np.int32(1), [1, 2, np.zeros((), "i2")]):
         with pytest.raises(TypeError, match="never cast"):
             tensor[...] = value
     assert_same(tensor, np.array([2, 3, 4.5], "f4"))

@@ -189,3 +189,29 @@ def test_a_missing_linker_or_broken_compiler_says_what_to_install(manager, monke
     monkeypatch.setenv("PATH", "")
     with pytest.raises(mr.BuildError, match="binutils"):
         manager.compile(SOURCE)
+
+
+def test_types_from_a_header_are_checked_too(manager, tmp_path):
+    (tmp_path / "types.h").write_text("""
+        typedef float real; typedef float4 quad; typedef quad colour; typedef float3 point;
+        typedef enum { OFF, ON } mode; typedef struct { int width; float gain; } image_params;
+    """)
+    source = """#include "types.h"
+        kernel void mixed(global real *out, real a, colour b, mode c, image_params d) {
+            out[0] = a; out[1] = b.w; out[2] = c; out[3] = d.gain;
+        }
+        kernel void points(global point *p, global image_params *q) { p[0].x = q[0].gain; }
+    """
+    program, out = manager.compile(source, ["-I", tmp_path]), manager.zeros(4, "f4")
+    params = np.array((7, 0.5), "i4,f4")
+    program.mixed(1, out, np.float64(2), np.arange(4.0), 1, params)
+    assert out.numpy().tolist() == [2, 3, 1, 0.5]
+    for call, words in [
+        (lambda: program.mixed(1, out.view("i4"), 0, (0,) * 4, 0, params), "float32, not int32"),
+        (lambda: program.mixed(1, out, 0, (0,) * 8, 0, params), "tuple of 4"),
+        (lambda: program.mixed(1, out, 0, (0,) * 4, 0, np.int32(2)), "8 bytes, not 4"),
+        (lambda: program.points(1, manager.zeros((4, 3)), out), "16 bytes"),
+        (lambda: program.points(1, out, manager.zeros(1, "u1")), "items of 8 bytes"),
+    ]:
+        with pytest.raises(TypeError, match=words):
+            call()

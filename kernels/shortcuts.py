@@ -1,0 +1,89 @@
+"""Repeating a direct call of a built-in kernel, with no setup, when only the memory differs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import pyopencl as cl
+
+from memruntime import driver
+from memruntime.allocator import Allocator
+from memruntime.allocators.blocks import Block
+from memruntime.layout import Layout
+from memruntime.scopes import GLOBAL
+from memruntime.storage import Storage
+from memruntime.tensor import BufferView, Tensor
+
+# Does the whole of a run, given the output's block and each input's block or lone image.
+Repeat = Callable[[Block, list[Any]], object]
+
+MOST_INPUTS = 3
+_KEPT = 256
+
+
+class _Shortcut(NamedTuple):
+    repeat: Repeat
+    output: Layout
+    layouts: list[Layout]  # holding them keeps their ids unique
+
+
+def key_of(kernel: object, inputs: list[Any], *arguments: Any) -> Hashable | None:
+    """None unless the call has a few tensors as its inputs, and arguments that can be hashed."""
+    key: tuple[Any, ...] = kernel, arguments
+    for each in inputs:
+        if not isinstance(each, Tensor):
+            return None
+        key += (id(each.layout),)
+    try:
+        hash(key)
+    except TypeError:
+        return None
+    return key
+
+
+def remember(
+    allocator: Allocator, key: Hashable, repeat: Repeat, inputs: Sequence[Any], output: Any
+) -> None:
+    if len(allocator.shortcuts) > _KEPT:
+        allocator.shortcuts.clear()
+    if not output.layout.offset:
+        allocator.shortcuts[key] = _Shortcut(
+            repeat, output.layout, [each.layout for each in inputs]
+        )
+
+
+def take(key: Hashable, inputs: list[Tensor], out: Any) -> Tensor | None:
+    """The call's result, or None if it has to go the whole way."""
+    allocator = inputs[0].storage.allocator
+    shortcut, device = allocator.shortcuts.get(key), allocator.device
+    if shortcut is None or device.refusal:
+        return None
+    repeat, layout, _ = shortcut
+    if out is not None and not (type(out) is BufferView and out.layout is layout):
+        return None
+    with device.lock:
+        memories: list[Any] = []
+        for each in inputs:
+            if each.storage.allocator is not allocator:
+                return None
+            if each.layout.scope == GLOBAL:
+                memories.append(each.storage._block)
+            else:
+                memories.append(each._lone_image() and each._own_image())
+        if None in memories:
+            return None
+        block: Block | None
+        if out is None:
+            block = allocator.take(layout.nbytes)
+            out = BufferView(Storage(allocator, layout.nbytes, block), layout)
+        else:
+            block = out.storage._block
+            if block is None or block in memories or out.storage.allocator is not allocator:
+                return None
+        try:
+            repeat(block, memories)
+        except cl.Error as error:
+            raise driver.translate(error) from error
+    result: Tensor = out
+    return result
