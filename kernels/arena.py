@@ -129,7 +129,7 @@ class Arena:
 
     def _at(self, offset: int, value: Value) -> Operand:
         placed, nbytes = end_to_end(self._allocator, layouts(value.spec))
-        if not nbytes:
+        if not nbytes or self._allocator.runtime.debug:
             return allocate(self._allocator, value.spec)
         plot = Plot(self.storage, offset, nbytes, self.unsettled, self._handles)
         return Batch(plot, placed) if isinstance(value.spec, tuple) else plot.view_as(value.spec)

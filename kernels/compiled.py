@@ -53,7 +53,8 @@ class CompiledGraph:
                     self._kept[each.reads[0]] = in_scope(spec, None)
                 self._result_ids.append(each.reads[0])
         drop_emulated_images(device, steps)
-        steps = without_concats(device, steps)
+        if not runtime.debug:  # where every tensor has memory and guards of its own
+            steps = without_concats(device, steps)
         self._in_parts: dict[Hashable, Any] = {
             step.instruction.reads[0]: self._downloads[step.instruction.reads[0]]
             for step in steps
@@ -98,17 +99,25 @@ class CompiledGraph:
 
     def stream(self, batches: Iterable[Inputs]) -> Iterator[Results]:
         """The results of each run in turn. On a discrete GPU, transfers overlap the kernels."""
+        if not isinstance(batches, Iterable):
+            raise ArgumentTypeError(f"stream takes the inputs of many runs, not {batches!r}")
         if not self._allocator.device.paths.pinned_staging:
             yield from map(self.run, batches)
             return
         previous = None
-        for inputs in batches:
-            current = self.submit(inputs)
+        runs = map(self.submit, batches)
+        while True:
+            try:
+                current = next(runs, None)
+            except Exception:  # the run before a bad input is still good
+                if previous is not None:
+                    yield previous.wait()
+                raise
             if previous is not None:
                 yield previous.wait()
+            if current is None:
+                return
             previous = current
-        if previous is not None:
-            yield previous.wait()
 
     def close(self) -> None:
         """Return the memory to the pool now. Runs that were submitted can still be waited for."""

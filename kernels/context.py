@@ -63,15 +63,22 @@ class KernelContext:
             if index not in taken and (piece.layout is wanted or piece.layout == wanted):
                 taken[index] = piece.nbytes
                 return piece
+        if not wanted.size:
+            return self._allocator.empty(wanted)
+        fits = []
         for index, piece in enumerate(self._scratch):
             start = round_up(taken.get(index, 0), wanted.dtype.itemsize)
-            if piece.scope == scope == GLOBAL and start + wanted.nbytes <= piece.nbytes:
-                taken[index] = start + wanted.nbytes
-                return piece.storage.view(wanted.shape, wanted.dtype, offset=start)
+            spare = piece.nbytes - start - wanted.nbytes
+            if piece.scope == scope == GLOBAL and spare >= 0:
+                fits.append((spare, index, start))
+        if fits:
+            _, index, start = min(fits)
+            taken[index] = start + wanted.nbytes
+            return self._scratch[index].storage.view(wanted.shape, wanted.dtype, offset=start)
         raise ArgumentError(
             f"scratch of shape {wanted.shape}, dtype {wanted.dtype} and scope {scope!r} "
             f"({wanted.nbytes} bytes) is more than was declared: "
             f"{sum(piece.nbytes for piece in self._scratch)} bytes, of which "
-            f"{sum(taken.values())} are taken; add it to Requirements(scratch=...) in setup, "
-            "and ask for it in run"
+            f"{sum(taken.values())} are taken, and a part is aligned to its dtype; "
+            "add it to Requirements(scratch=...) in setup"
         )

@@ -66,7 +66,9 @@ class TypeFinder:
         name = " ".join(_QUALIFIERS.sub("", name).replace("*", "").split())
         if name not in self._found:
             candidates = {builtin_type(target) for target in self._text.typedefs(name) or [name]}
-            plain = candidates.pop() if len(candidates) == 1 else None
+            plain = builtin_type(name)
+            if len(candidates) == 1 and not self._text.has_conditions:
+                plain = candidates.pop()
             self._found[name] = plain or self._ask_compiler(name)
         return self._found[name]
 

@@ -98,7 +98,9 @@ class Debugger:
             for block, site in sorted(self.sites.copy().items(), key=lambda item: -item[0].charged)
             if block.charged
         ]
-        return "\n".join([f"{len(lines)} allocations are still live:", *lines]) if lines else ""
+        return (
+            "\n".join([f"allocations that are still live ({len(lines)}):", *lines]) if lines else ""
+        )
 
     def _guard_size(self, block: Block) -> int:
         return 0 if block.slab.image is not None else block.size - block.length

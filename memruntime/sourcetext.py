@@ -23,6 +23,7 @@ class SourceText:
     def __init__(self, source: str, options: str) -> None:
         self._text = _COMMENT_OR_STRING.sub(" ", source)
         self._options = options
+        self.has_conditions = re.search(r"#\s*if", self._text) is not None
         self._mentions = Counter(re.findall(r"\w+", f"{self._text} {options}"))
         self._kernel_spans: dict[str, list[tuple[int, int]]] = {}
         self._functions: dict[str, list[tuple[list[str], str]]] = {}

@@ -119,8 +119,8 @@ class Tensor(View):
         return array
 
     def copy(self, scope: str | None = None) -> Tensor:
-        """A dense copy on the device, in a new Storage."""
-        scope = self.scope if scope is None else scope
+        """A dense copy on the device, in a new Storage. It is a buffer if it is no legal texture."""
+        scope = self._standalone_scope() if scope is None else scope
         layout = Layout(self.shape, self.dtype, scope, 0, self.normalized and scope != GLOBAL)
         return self.storage.allocator.empty(layout).copy_from(self)
 
@@ -200,7 +200,7 @@ class Tensor(View):
         raise ArgumentError("a tensor has no truth value; use `is None`, .size or .numpy()")
 
     def __copy__(self) -> Tensor:
-        return self.copy(self._standalone_scope())
+        return self.copy()
 
     def __deepcopy__(self, memo: object) -> Tensor:
         return self.__copy__()

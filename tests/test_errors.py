@@ -59,7 +59,7 @@ def test_an_extent_over_the_limit_names_a_scope_that_fits(manager):
 def test_a_derived_view_that_is_no_texture_still_copies(manager):
     row = manager.asarray(DATA, scope=TEXTURE)[1, 2]
     assert row.scope == TEXTURE
-    assert_same(row, DATA[1, 2])
+    assert_same(row.copy(), DATA[1, 2])
     with pytest.raises(ValueError, match="rank of 2"):
         _ = row.extent
 

@@ -309,3 +309,26 @@ def test_wrong_inputs_are_refused_before_anything_moves(manager):
         with pytest.raises(mr.Error, match=message):
             compiled.run(inputs)
     assert manager.traffic.uploaded_bytes == before
+
+
+def test_a_stream_gives_every_run_before_a_bad_input(any_manager):
+    compiled, (x,), seen = chain(1).compile(any_manager), arrays(1), []
+    with pytest.raises(ValueError, match="compiled for"):
+        seen.extend(results["x"] for results in compiled.stream([[x], [x + 1], [x[1:]]]))
+    assert_same(np.stack(seen), np.stack([x + 1, x + 2]))
+
+
+@pytest.mark.out_of_bounds
+@pytest.mark.filterwarnings("ignore::memruntime.LeakWarning")
+def test_debug_mode_guards_the_tensors_of_a_graph(fresh):
+    class Overrun(mr.Kernel):
+        def setup(self, context, inputs):
+            return mr.Requirements(inputs[0])
+
+        def run(self, context, outputs, inputs):
+            source = "kernel void ones(global float *out) { out[get_global_id(0)] = 1; }"
+            context.compile(source).ones(outputs[0].size + 4, outputs[0])
+
+    graph = mr.Graph().upload(0, SHAPE).call(Overrun(), 0, 1).call(add, 1, 2, 1.0).download(2)
+    with pytest.raises(mr.CorruptionError, match="16 bytes past"):
+        graph.compile(fresh(debug=True)).run(arrays(1))

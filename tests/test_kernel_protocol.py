@@ -181,3 +181,15 @@ def test_wrong_arguments_and_wrong_requirements(manager):
     ]:
         with pytest.raises(mr.ArgumentTypeError, match=message):
             call()
+
+
+def test_scratch_may_be_asked_for_in_any_order(manager):
+    class Parts(mr.Kernel):
+        def setup(self, context, inputs):
+            return mr.Requirements(mr.Layout(2, "i8"), [800, 400])
+
+        def run(self, context, outputs, inputs):
+            parts = [context.scratch(count, "f4") for count in (100, 0, 200)]
+            outputs[0].copy_from([parts[0].storage.nbytes, parts[2].storage.nbytes])
+
+    assert Parts()(manager.zeros(1)).numpy().tolist() == [400, 800]
