@@ -177,10 +177,9 @@ class Pool:
         return self._rescue(partial(self._attempt, key, charged, length, size, image), length)
 
     def _attempt(self, *request: Any) -> Block:
-        with self._lock:
-            # From a finaliser inside an allocation, leave the policy's state alone.
-            block = self._exclusively(self._open, type(self)._place, *request)
-            return block or self._open(Pool._place, *request)
+        block = self._exclusively(self._open, type(self)._place, *request)
+        # None: this is a finaliser inside an allocation, so leave the policy's state alone.
+        return block or self._open(Pool._place, *request)
 
     def _open(
         self,

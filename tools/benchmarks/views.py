@@ -1,8 +1,9 @@
-"""Rows that move no data: views, and memory shared with other code."""
+"""Rows for views, and memory shared with other code."""
 
 from __future__ import annotations
 
 import functools
+import pickle
 from collections.abc import Callable
 from typing import Any
 
@@ -68,6 +69,37 @@ def mapping(bench: Workbench, load: Load) -> Contest:
     return Contest(host[-1], Way(ours), Way(plain))
 
 
+def handle(bench: Workbench, load: Load) -> Contest:
+    """A plain pyopencl download through the raw buffer."""
+    host, buffer, _ = _wrapped(bench, load)
+    tensor = bench.holding(load, host)
+
+    def download(memory: Any) -> Any:
+        array = np.empty_like(host)
+        cl.enqueue_copy(bench.queue, array, memory)
+        return array
+
+    def ours() -> Any:
+        with tensor.handle() as memory:
+            return download(memory)
+
+    return Contest(host, Way(ours), Way(lambda: download(buffer)))
+
+
+def dlpack(bench: Workbench, load: Load) -> Contest:
+    """pyopencl's arrays have no DLPack, so they go by a download."""
+    host = bench.data(load)
+    tensor, array = bench.holding(load, host), bench.plain.array(host)
+    return Contest(host, Way(lambda: np.from_dlpack(tensor, device="cpu")), Way(array.get))
+
+
+def pickling(bench: Workbench, load: Load) -> Contest:
+    host = bench.data(load)
+    tensor, array = bench.holding(load, host), bench.plain.array(host)
+    ours, plain = lambda: pickle.dumps(tensor), lambda: pickle.dumps(array.get())
+    return Contest(host, Way(ours, pickle.loads), Way(plain, pickle.loads))
+
+
 _JOBS: dict[str, Callable[[Workbench, Load], Contest]] = {
     "slice": functools.partial(derive, lambda array: array[1:, ::2]),
     "transpose": functools.partial(derive, lambda array: array.T),
@@ -76,6 +108,9 @@ _JOBS: dict[str, Callable[[Workbench, Load], Contest]] = {
     "to-pyopencl": export,
     "adopt": adopt,
     "map": mapping,
+    "handle": handle,
+    "dlpack": dlpack,
+    "pickle": pickling,
 }
 
 ROWS = [Row(f"view/{name}", build, square(4 * KIB)) for name, build in _JOBS.items()]
