@@ -6,12 +6,18 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple, Protocol
 
 
+class WholeBuffer(NamedTuple):
+    """A buffer that shares its driver allocation with no other. It is pooled as an image is."""
+
+    size: int
+
+
 class Request(NamedTuple):
     """A request that is more than a count of bytes: scratch memory, or an image."""
 
     charged: int  # what counts as `requested_bytes`; 0 for the library's own use
     length: int  # the bytes that are needed
-    image: Hashable | None = None  # images are reused only where this is equal
+    image: Hashable | None = None  # or a WholeBuffer; reused only where this is equal
 
 
 Key = int | Request
@@ -29,6 +35,10 @@ class Slab:
         self.image = image
         self.splittable = False
 
+    @property
+    def is_image(self) -> bool:
+        return self.image is not None and not isinstance(self.image, WholeBuffer)
+
 
 class Block:
     """`size` bytes at `offset` in a slab, of which the first `length` were asked for."""
@@ -40,7 +50,6 @@ class Block:
         "handle",
         "key",
         "length",
-        "lent",
         "name",
         "offset",
         "size",
@@ -60,7 +69,6 @@ class Block:
         # Driver objects made over this block. They are kept for its next user.
         self.handle: Any = None
         self.alias: Any = None
-        self.lent = 0  # handles that other code holds; the range is not split or merged under them
 
 
 class Source(Protocol):

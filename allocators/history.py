@@ -112,7 +112,7 @@ class Recorder:
                 block.offset,
                 slab.address // SLAB_SPACING,
                 slab.size,
-                slab.image is not None,
+                slab.is_image,
                 self._pool.reserved,
                 self._sites.setdefault(self._site(), now),
             )

@@ -17,7 +17,7 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, TypeVar
 
-from memruntime.allocators.blocks import Block, Key, Slab
+from memruntime.allocators.blocks import Block, Key, Slab, WholeBuffer
 from memruntime.allocators.budget import Budget
 from memruntime.allocators.stats import Stats, format_bytes
 from memruntime.errors import ArgumentError, CorruptionError, OutOfMemoryError, StateError
@@ -142,7 +142,7 @@ class Pool:
             mirror_bytes=mirrors,
             fragmented_bytes=in_use - occupied,
             idle_bytes=reserved - in_use,
-            image_bytes=sum(slab.size for slab in slabs if slab.image is not None),
+            image_bytes=sum(slab.size for slab in slabs if slab.is_image),
             live_blocks=len(blocks),
         )
 
@@ -163,7 +163,7 @@ class Pool:
                 f"cannot allocate {length} bytes: the device's largest allocation is "
                 f"{self.max_slab} bytes ({format_bytes(self.max_slab)}); split the data"
             )
-        size = length
+        size = min(image.size, self.max_slab) if isinstance(image, WholeBuffer) else length
         if length and image is None:
             size += self.guard + -(length + self.guard) % self.alignment
             if size > self.max_slab:
@@ -223,11 +223,8 @@ class Pool:
                 returned.append(recent.popitem()[1])
             except KeyError:  # another thread took the last one
                 break
-        for _ in range(len(returned)):
+        while returned:
             block = returned.popleft()
-            if block.lent:  # its handle is being released just now
-                returned.append(block)
-                continue
             del self.live[block]
             self.requested -= block.charged
             block.handle = block.alias = None  # they must not outlive the range's next owner

@@ -73,7 +73,7 @@ def observe(
     if history is not None:
         for row in history.live_at(history.end - 1):
             sites[history.slab[row], history.offset[row]] = history.sites[history.site[row]]
-    states = {slab: SlabState(slab.size, slab.image is not None, []) for slab in slabs}
+    states = {slab: SlabState(slab.size, slab.is_image, []) for slab in slabs}
     for block in sorted(blocks, key=lambda block: block.offset):
         if block.slab in states:
             site = sites.get((block.slab.address // SLAB_SPACING, block.offset), "")

@@ -56,6 +56,8 @@ class Plot(Storage):
 
     __slots__ = ("_arena", "_unsettled")
 
+    _can_stand_alone = False
+
     def __init__(
         self, arena: Storage, offset: int, nbytes: int, unsettled: list[Plot], handles: Handles
     ) -> None:
@@ -117,7 +119,11 @@ class Arena:
             [end_to_end(allocator, layouts(value.spec))[1] for value in buffers],
             alignment=allocator.device.memory.block_alignment,
         )
-        self.storage = allocator.alloc(placed.height, name="graph arena")
+        # Its handles are dropped with no lock held, so there it shares its slab with nothing.
+        height, lone = placed.height, allocator.device.paths.lone_sub_buffers
+        block = allocator.take_whole(height, height) if lone and height else allocator.take(height)
+        block.name = "graph arena"
+        self.storage = Storage(allocator, height, block)
         offsets = dict(zip(buffers, placed.offsets.tolist(), strict=True))
         for step in steps:
             for value in (*step.reads, *step.writes, *step.scratch):

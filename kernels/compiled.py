@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -65,7 +64,6 @@ class CompiledGraph:
         self._unsettled = arena.unsettled
         self._actions = bind(allocator, arena, steps)
         self._closed = False
-        self._lock = threading.Lock()  # runs share the arena, so their commands must not mix
         self._idle_lanes: list[Lane] = []
         self._link, self._lane_allocator = runtime.link, allocator
         if device.paths.pinned_staging:
@@ -121,7 +119,7 @@ class CompiledGraph:
 
     def close(self) -> None:
         """Return the memory to the pool now. Runs that were submitted can still be waited for."""
-        with self._lock:
+        with self._allocator.device.lock:
             self._closed, self._actions, self._idle_lanes = True, [], []
 
     def __enter__(self) -> CompiledGraph:
@@ -137,7 +135,7 @@ class CompiledGraph:
         return Transit(self._allocator.runtime, checked, results)
 
     def _execute(self, transit: Transit, stopwatch: Stopwatch | None) -> None:
-        with self._lock, translated:
+        with self._allocator.device.lock, translated:  # runs share the arena
             self._check_open()
             try:
                 for label, action in self._actions:

@@ -99,7 +99,9 @@ class Concat(Kernel):
             target = context.scratch(layout.shape, layout.dtype)
         if context._operands and scope == GLOBAL and layout.nbytes <= _SMALL_BYTES:
             context._repeat = _by_copies(context, layout, inputs, axis)
-        for start, source in gather(context, target, inputs, axis):
+        with context._allocator.device.lock:
+            left = gather(context, target, inputs, axis)
+        for start, source in left:
             context._recorded = None
             part = (slice(None),) * axis + (slice(start, start + source.shape[axis]),)
             target[part].copy_from(source)

@@ -32,7 +32,8 @@ def adopt(allocator: Allocator, memory: Any, shape: Any, dtype: Any, queue: Any)
         if isinstance(memory, cl.MemoryObjectHolder):
             dtype = "uint8" if dtype is None else dtype
             if shape is None:
-                shape = memory.size // Layout((), dtype).nbytes
+                own = _own_tracker(allocator, memory)
+                shape = (own.nbytes if own else memory.size) // Layout((), dtype).nbytes
             return _adopt_buffer(allocator, memory, Layout(shape, dtype), queue)
         if hasattr(memory, "base_data") and shape is None and dtype is None:
             return _adopt_array(allocator, memory, queue)
@@ -40,6 +41,15 @@ def adopt(allocator: Allocator, memory: Any, shape: Any, dtype: Any, queue: Any)
         f"cannot adopt a {type(memory).__name__}; pass a cl.Buffer, a cl.Image, or a pyopencl "
         "array with no shape or dtype. Host data goes to manager.asarray"
     )
+
+
+def _own_tracker(allocator: Allocator, buffer: Any) -> Tracker | None:
+    """The tracker, if the buffer is a whole Storage of this manager."""
+    owner = buffer.memruntime_lease.owner if hasattr(buffer, "memruntime_lease") else None
+    if owner is None or owner.allocator.runtime is not allocator.runtime:
+        return None
+    tracker: Tracker = owner._tracked() if isinstance(owner, Storage) else owner
+    return tracker if buffer.size >= tracker.nbytes else None
 
 
 def _adopt_array(allocator: Allocator, array: Any, queue: Any) -> Tensor:
@@ -65,12 +75,9 @@ def _adopt_buffer(allocator: Allocator, buffer: Any, layout: Layout, queue: Any)
             f"shape {layout.shape} of {layout.dtype} needs {layout.stop} bytes, and the buffer "
             f"has {buffer.size}; shrink the shape"
         )
-    lease = getattr(buffer, "memruntime_lease", None)
-    owner = lease and lease.held[0]
-    tracker = owner._tracked() if isinstance(owner, Storage) else owner
-    start = 0
-    if tracker and tracker.allocator.runtime is allocator.runtime and buffer.size == tracker.nbytes:
-        alive: Any = weakref.ref(lease)
+    tracker, start = _own_tracker(allocator, buffer), 0
+    if tracker is not None:
+        alive: Any = weakref.ref(buffer.memruntime_lease)
     else:
         # Commands go to the parent: PoCL 3 crashes on copies between images and sub-buffers.
         parent = buffer.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT)

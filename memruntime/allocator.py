@@ -12,9 +12,9 @@ import pyopencl as cl
 from numpy.typing import DTypeLike
 
 from memruntime import driver
-from memruntime.allocators.blocks import Block, Request, Source
+from memruntime.allocators.blocks import Block, Request, Source, WholeBuffer
 from memruntime.allocators.history import Recorder
-from memruntime.allocators.pool import Pool
+from memruntime.allocators.pool import Pool, round_up
 from memruntime.allocators.pooled import PooledPool
 from memruntime.allocators.stats import Stats
 from memruntime.coherence import Claim, Mirror, Tracker, image_request
@@ -24,7 +24,7 @@ from memruntime.formats import Format
 from memruntime.imagecopy import ImageCopier
 from memruntime.imagekernels import Rect
 from memruntime.layout import Layout, layout_of
-from memruntime.leases import Lease, leased
+from memruntime.leases import leased, release_unmapped
 from memruntime.memory import handle_of
 from memruntime.runtime import Runtime
 from memruntime.scopes import GLOBAL
@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 POOLS: dict[str, type[Pool]] = {"pooled": PooledPool, "naive": Pool}
 
 _PLANS_KEPT = 1024
+_SIZES_PER_OCTAVE = 16
 _ImagePlan = tuple[Layout, Format, Rect, Request]  # holding the layout keeps its id unique
 
 # Called with each new allocator. This is how `memruntime stats --run` finds a script's.
@@ -109,15 +110,24 @@ class Allocator:
 
     def __call__(self, nbytes: int) -> Any:
         """What pyopencl's `allocator=` calls: a `cl.Buffer` whose memory returns when it dies."""
-        storage = self.alloc(nbytes)
-        if not nbytes or storage._block is None:
+        nbytes = nbytes if type(nbytes) is int else integer(nbytes, "the size in bytes")
+        if not nbytes:
             return None  # as pyopencl's own allocators do
+        release_unmapped()
+        lone = self.device.paths.lone_sub_buffers and nbytes > 0
+        block = self.take_whole(nbytes, nbytes, _SIZES_PER_OCTAVE) if lone else self.take(nbytes)
+        storage = Storage(self, nbytes, block)
         try:
-            lent = storage._block if self.device.paths.lone_sub_buffers else None
-            with self.device.lock:
-                return leased(handle_of(storage._block), Lease(lent, storage))
+            return leased(handle_of(block), storage)
         except cl.Error as error:
             raise driver.translate(error) from error
+
+    def take_whole(self, charged: int, nbytes: int, sizes_per_octave: int = 0) -> Block:
+        """A block that is no sub-buffer. Rounding its size lets similar requests reuse it."""
+        size = nbytes + self.pool.guard
+        if sizes_per_octave:
+            size = round_up(size, max(1, (1 << size.bit_length() - 1) // sizes_per_octave))
+        return self.take(Request(charged, nbytes, WholeBuffer(size)))
 
     def empty(self, layout: Layout) -> Tensor:
         """A new tensor with a dense layout, in a Storage of its own."""
@@ -205,6 +215,7 @@ class Allocator:
 
     def _settle(self) -> None:
         if not self.device.refusal:
+            release_unmapped()
             self.device.parking.collect()
         self.source.settle()
 
@@ -212,7 +223,7 @@ class Allocator:
         """What is known of a live block, to follow its size in a message."""
         site = self.debugger and self.debugger.sites.get(block)
         return (
-            (" image" if block.slab.image is not None else "")
+            (" image" if block.slab.is_image else "")
             + (f" {block.name!r}" if block.name else "")
             + (f" from {site}" if site else "")
         )

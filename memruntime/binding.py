@@ -26,11 +26,12 @@ def lies_in_place(view: View, lasting: bool = False) -> bool:
     device = storage.allocator.device
     if not layout.contiguous or layout.offset % device.memory.view_alignment:
         return False
-    if layout.nbytes == storage.nbytes or not device.paths.lone_sub_buffers:
+    if not device.paths.lone_sub_buffers:
         return True
     tracker = storage._tracker
-    handles_out = tracker and (tracker.foreign or (tracker.block and tracker.block.lent))
-    return not (lasting or handles_out)
+    if layout.nbytes == storage.nbytes:
+        return not lasting or storage._can_stand_alone
+    return not (lasting or (tracker and tracker.exposures))
 
 
 def dense_stand_in(view: View) -> View:

@@ -50,8 +50,9 @@ class Debugger:
         block = self._pool.take(key)
         self.sites[block] = calling_line()
         try:
-            self._poison(block, NEW)
-            self._arm(block)
+            with self._device.lock:
+                self._poison(block, NEW)
+                self._arm(block)
         except BaseException:
             del self.sites[block]
             self._pool.give(block)
@@ -72,8 +73,9 @@ class Debugger:
             except IndexError:  # another thread took it
                 break
             try:
-                self.check(block, "a command before it was freed", site)
-                self._poison(block, FREED)
+                with self._device.lock:
+                    self.check(block, "a command before it was freed", site)
+                    self._poison(block, FREED)
             finally:
                 self._pool.give(block)
         self._pool.settle()
@@ -82,7 +84,8 @@ class Debugger:
         """Raise if the guard was overwritten. Each overrun is reported once."""
         guard = np.empty(self._guard_size(block), np.uint8)
         if guard.size:
-            self._link.read(block, block.length, guard)
+            with self._device.lock:
+                self._link.read(block, block.length, guard)
         touched = np.flatnonzero(guard != GUARD)
         if touched.size:
             self._arm(block)
@@ -103,7 +106,7 @@ class Debugger:
         )
 
     def _guard_size(self, block: Block) -> int:
-        return 0 if block.slab.image is not None else block.size - block.length
+        return 0 if block.slab.is_image else block.size - block.length
 
     def _arm(self, block: Block) -> None:
         if self._guard_size(block):
@@ -111,7 +114,7 @@ class Debugger:
 
     def _poison(self, block: Block, pattern: int) -> None:
         queue, shape = self._device.queue, block.slab.image
-        if shape is not None:
+        if block.slab.is_image:
             data = np.full(block.length, pattern, np.uint8)
             driver.write_image(queue, block.slab.memory, (0, 0), shape[2:], data)  # type: ignore[index]
         elif block.length:

@@ -58,7 +58,7 @@ class Device:
         self.builtins = Builtins(self.context, self.cl)
         self.streamer = Streamer(queue, self.builtins, self.paths)
         self.traffic = Traffic()
-        # For images and pools alike: a finaliser could take two locks in either order.
+        # For every command and for the pools alike: a finaliser could take two locks in either order.
         self.lock = threading.RLock()
         self.refusal: str | None = None  # why the device can no longer be used
 

@@ -11,14 +11,17 @@ import numpy as np
 import pyopencl as cl
 
 from memruntime import copying, driver
+from memruntime.allocators.blocks import Block
 from memruntime.binding import dense_stand_in, handle_for, lies_in_place
 from memruntime.coherence import Exposure, Tracker
 from memruntime.dtypes import BYTE, Array
 from memruntime.errors import ArgumentError, ExportError
+from memruntime.layout import Layout
 from memruntime.leases import Lease, leased
-from memruntime.memory import handle_of
+from memruntime.memory import fills_slab, handle_of
 from memruntime.scopes import GLOBAL
 from memruntime.storage import BUFFER, IMAGE, READ, Access, View
+from memruntime.strided import copy_regions
 
 if TYPE_CHECKING:
     import pyopencl.array
@@ -49,9 +52,21 @@ def exclusive(view: View) -> Iterator[Tracker]:
         raise driver.translate(error) from error
 
 
-def _lend(tracker: Tracker, *held: object) -> Lease:
-    lone = tracker.allocator.device.paths.lone_sub_buffers
-    return Lease(tracker.block if lone else None, tracker, *held)
+def _stand_alone(tracker: Tracker) -> Block:
+    """The block, moved first to a buffer of its own where other code must not get a sub-buffer.
+
+    NVIDIA crashes if threads use sub-buffers of one parent at once, and only our own commands lock.
+    """
+    allocator, block = tracker.allocator, tracker.need_block()
+    if allocator.device.paths.lone_sub_buffers and tracker.owns_block and not fills_slab(block):
+        whole = allocator.take_whole(block.charged, block.length)
+        try:
+            every_byte = Layout(block.length, BYTE)
+            copy_regions(allocator.device, whole, every_byte, block, every_byte)
+            whole.name, tracker.block, block, whole = block.name, whole, whole, block
+        finally:
+            allocator.give(whole)
+    return block
 
 
 def check_queue(context: cl.Context, own: cl.CommandQueue, queue: Any) -> cl.CommandQueue | None:
@@ -74,11 +89,13 @@ def raw_handle(view: View, queue: cl.CommandQueue | None) -> Iterator[Any]:
     layout = shown.layout
     exposure = Exposure(lambda: True, layout.start, layout.stop, None, other)
     try:
-        with exclusive(shown) as tracker, Access(shown, READ, _side(shown)) as access:
-            inner = handle_for(access, shown)
-            handle = leased(inner, _lend(tracker, inner, shown._claim))
-            exposure.mirror = access.mirror
-            tracker.expose(exposure)
+        with exclusive(shown) as tracker:
+            if layout.scope == GLOBAL:
+                _stand_alone(tracker)
+            with Access(shown, READ, _side(shown)) as access:
+                handle = leased(handle_for(access, shown), tracker, shown._claim)
+                exposure.mirror = access.mirror
+                tracker.expose(exposure)
     except BaseException:
         exposure.alive = lambda: None
         raise
@@ -100,10 +117,8 @@ def to_pyopencl(view: View) -> pyopencl.array.Array:
     handle = None
     with exclusive(view) as tracker:
         if layout.size:
-            inner = handle_of(tracker.need_block())
-            lease = _lend(tracker, inner)
-            handle = leased(inner, lease)
-            tracker.expose(Exposure(weakref.ref(lease), 0, tracker.nbytes))
+            handle = leased(handle_of(_stand_alone(tracker)), tracker)
+            tracker.expose(Exposure(weakref.ref(handle.memruntime_lease), 0, tracker.nbytes))
     return pyopencl.array.Array(
         allocator.device.queue,
         layout.shape,
@@ -197,7 +212,7 @@ def _shared_array(view: View) -> tuple[Array, Lease]:
     """An array over the view's own bytes, which are not yet known to be current."""
     layout = view.layout
     with exclusive(view) as tracker:
-        lease = _HostLease(None, tracker)
+        lease = _HostLease(tracker)
         if not layout.size:
             return np.empty(layout.shape, layout.dtype), lease
         block = tracker.need_block()

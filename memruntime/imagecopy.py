@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
@@ -253,7 +252,6 @@ class ImageCopier:
         rows, queue = data.reshape(rect.height, -1), self._queue
         row_bytes = rows.shape[1]
         limit = next(_bands(rect, picture.format, self._paths.band_bytes))[1].height * row_bytes
-        turn = threading.Lock()  # keeps a band's commands together in the queue
         with (
             self._scratch(self._scratch_size(limit)) as block,
             self._widening(picture, rect, 0, inward) as wide,
@@ -262,12 +260,11 @@ class ImageCopier:
 
             def move(at: int, part: Array) -> Any:
                 band = _band(rect, row_bytes, at, part.nbytes)
-                with turn:
-                    if inward:
-                        event = driver.write_buffer(queue, buffer, part, start, None, False)
-                    self._move(picture, band, dense, wide, inward)
-                    if not inward:
-                        event = driver.read_buffer(queue, buffer, part, start, None, False)
+                if inward:
+                    event = driver.write_buffer(queue, buffer, part, start, None, False)
+                self._move(picture, band, dense, wide, inward)
+                if not inward:
+                    event = driver.read_buffer(queue, buffer, part, start, None, False)
                 return event
 
             (self._link.send if inward else self._link.receive)(rows, move, limit)

@@ -13,29 +13,29 @@ import pyopencl as cl
 from memruntime import driver
 from memruntime.allocators.blocks import Block
 from memruntime.device import Device
-from memruntime.discovery import is_pocl
 from memruntime.dtypes import BYTE, Array, DType, as_bytes
 from memruntime.hostpool import HostPool
 from memruntime.memory import locate
 from memruntime.workers import copy_host, pieces, share, usable_threads
 
 # Enqueues, without blocking, the transfer of some host bytes that start so far into the whole.
+# Only one thread is in it at a time.
 Move = Callable[[int, Array], cl.Event]
 
 Part = tuple[int, Array]
 
 
 class Link:
-    """Arrays may have any strides, and move in C order. When a call returns, the transfer is over."""
+    """Arrays may have any strides, and move in C order. When a call returns, the transfer is over.
+
+    Call with the device's lock held.
+    """
 
     def __init__(self, device: Device, host: HostPool, queue: cl.CommandQueue) -> None:
         self.queue = queue
         self.host = host
         self._paths = device.paths
         self._streamer = device.streamer
-        # PoCL 3 crashes if two threads enqueue on one buffer at once, and transfers drop the GIL.
-        self._one_at_a_time = is_pocl(device.cl)
-        self._enqueueing: Any = device.lock if self._one_at_a_time else contextlib.nullcontext()
         self._finish = device.finish if queue is device.queue else queue.finish
 
     def result(self, shape: tuple[int, ...], dtype: DType, nbytes: int) -> Array:
@@ -86,14 +86,13 @@ class Link:
 
     def _by_queue(self, enqueue: Any, in_parts: Any, buffer: Any, base: int, array: Array) -> None:
         queue, contiguous = self.queue, array.flags.c_contiguous
-        with self._enqueueing:
-            if contiguous and array.nbytes < self._paths.large_bytes:
-                enqueue(queue, buffer, as_bytes(array), base)
-            else:
-                in_parts(
-                    as_bytes(array) if contiguous else array,
-                    lambda at, data: enqueue(queue, buffer, data, base + at, None, False),
-                )
+        if contiguous and array.nbytes < self._paths.large_bytes:
+            enqueue(queue, buffer, as_bytes(array), base)
+        else:
+            in_parts(
+                as_bytes(array) if contiguous else array,
+                lambda at, data: enqueue(queue, buffer, data, base + at, None, False),
+            )
 
     def send(self, array: Array, move: Move, limit: int | None = None) -> None:
         """Hand `array` to `move` in parts: whole rows if it is 2D, of at most `limit` bytes."""
@@ -139,8 +138,7 @@ class Link:
         threads = min(threads, len(parts))
         shape = threads, 2 if len(parts) > threads else 1, max(part.nbytes for _, part in parts)
         slots = self.result(shape, BYTE, shape[0] * shape[1] * shape[2])
-        if self._one_at_a_time:
-            move = _serialised(move)
+        move = _serialised(move)
         share(lambda lane, drawn: staged(move, slots[lane], drawn), parts, threads)
 
     def _send_parts(self, move: Move, slots: Array, parts: Iterator[Part]) -> None:
@@ -180,6 +178,7 @@ class Link:
 
 
 def _serialised(move: Move) -> Move:
+    """PoCL 3 and NVIDIA can crash if two threads enqueue on one buffer at once."""
     turn = threading.Lock()
 
     def alone(at: int, data: Array) -> cl.Event:

@@ -7,7 +7,7 @@ import mmap
 import sys
 import weakref
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,18 +61,25 @@ class Memory:
         return driver.create_buffer(self.factory.context, _OVER_HOST, 0, shared)
 
 
+def fills_slab(block: Block) -> bool:
+    return block.size == block.slab.size
+
+
 def handle_of(block: Block) -> Any:
-    """A `cl.Buffer` of exactly the block. Hold it while it is needed: the block may drop it."""
+    """A `cl.Buffer` of the block, or a little more. Hold it in use: the block may drop it."""
     handle = block.handle
     if handle is None:
         memory = block.slab.memory
+        if memory.factory.lone_sub_buffers and fills_slab(block):
+            block.handle = memory.buffer
+            return memory.buffer
         handle = block.handle = memory.range(block.offset, block.length)
         if memory.host is None:
             # Every sub-buffer that lives makes commands on its parent slower.
             memory.handled.append(weakref.ref(block))
             if len(memory.handled) > _KEPT_HANDLES:
                 oldest = memory.handled.popleft()()
-                if oldest is not None and not oldest.lent:
+                if oldest is not None:
                     oldest.handle = None
     return handle
 
@@ -101,6 +108,7 @@ class MemoryFactory:
         self._parking = parking
         self.context = queue.context
         self._shared = paths.shared_memory
+        self.lone_sub_buffers = paths.lone_sub_buffers
         device = queue.device
         self._on_pocl = is_pocl(device)
         self._side_queue = cl.CommandQueue(self.context, device)  # never behind the caller's work
@@ -121,8 +129,7 @@ class MemoryFactory:
     def create(self, size: int, image: Hashable | None) -> Any:
         """What a pool calls to grow."""
         try:
-            if image is not None:
-                assert isinstance(image, ImageShape)
+            if isinstance(image, ImageShape):
                 return self._committed(self.image(*image), is_image=True)
             if self._shared:
                 return self._shared_memory(size)
@@ -164,8 +171,8 @@ class MemoryFactory:
     def sub_buffer(self, parent: Any, start: int, nbytes: int) -> Any:
         handle = driver.create_sub_buffer(parent, start, nbytes)
         if self._on_pocl:
-            # PoCL 7 aborts if its own thread frees one while a command on the parent is enqueued.
-            handle.outlasting = _Outlasting(cl.Buffer.from_int_ptr(handle.int_ptr), self._parking)
+            own_reference = cl.Buffer.from_int_ptr(handle.int_ptr)
+            handle.outlasting = _Outlasting(own_reference, self._parking.release_last)
         return handle
 
     def _committed(self, memory: Any, is_image: bool) -> Any:
@@ -185,7 +192,7 @@ class MemoryFactory:
         allocation = driver.create_svm(self.context, size + slack, 0, _SVM_FLAGS)
         skip = -allocation.svm_ptr % self.block_alignment if slack else 0
         ask_for_huge_pages(allocation.svm_ptr + skip, size)
-        base = _Outlasting(allocation, self._parking)  # no driver counts the users of SVM
+        base = _Outlasting(allocation, self._parking.park)  # no driver counts the users of SVM
         base.__array_interface__ = allocation.buf.__array_interface__
         whole, buffer = np.asarray(base), None
         if not self._on_pocl:
@@ -194,16 +201,16 @@ class MemoryFactory:
 
 
 class _Outlasting:
-    """When this goes, what it holds stays until the commands that are queued then have run."""
+    """When this goes, what it holds is handed to `keep`."""
 
     __array_interface__: dict[str, Any]
 
-    def __init__(self, held: Any, parking: Parking) -> None:
+    def __init__(self, held: Any, keep: Callable[[Any], None]) -> None:
         self._held = held
-        self._parking = parking
+        self._keep = keep
 
     def __del__(self) -> None:
-        self._parking.park(self._held)
+        self._keep(self._held)
 
 
 def shares_memory_in_parts(context: cl.Context, device: cl.Device) -> bool:

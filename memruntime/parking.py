@@ -19,6 +19,7 @@ class Parking:
         self._queue = queue
         self._context = queue.context  # Intel's queue does not retain it
         self._parked: deque[list[Any]] = deque()  # of [marker, memory]
+        self._sub_buffers: deque[Any] = deque()
         self._closed = False
 
     def park(self, memory: object) -> None:
@@ -36,8 +37,20 @@ class Parking:
         else:
             self.collect()
 
+    def release_last(self, sub_buffer: Any) -> None:
+        """PoCL 7 aborts if its own thread frees one while a command on the parent is enqueued."""
+        self._sub_buffers.append(sub_buffer)
+        self._drop_sub_buffers()
+
+    def _drop_sub_buffers(self) -> None:
+        with contextlib.suppress(IndexError):
+            while (oldest := self._sub_buffers.popleft()).reference_count == 1:
+                pass
+            self._sub_buffers.appendleft(oldest)
+
     def collect(self) -> None:
         """Drop what is no longer in use."""
+        self._drop_sub_buffers()
         with contextlib.suppress(IndexError):
             while True:
                 marker, _ = entry = self._parked.popleft()
@@ -47,7 +60,7 @@ class Parking:
 
     def finish(self) -> None:
         """Wait for the queue, which frees all that was parked."""
-        if not self._parked:
+        if not (self._parked or self._sub_buffers):
             self._queue.finish()
             return
         waiting = []
@@ -59,6 +72,7 @@ class Parking:
         except BaseException:
             self._parked.extend(waiting)
             raise
+        self._drop_sub_buffers()
 
     def close(self) -> None:
         """From now on nobody would come to collect, so parking waits."""

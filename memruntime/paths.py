@@ -26,7 +26,7 @@ class Paths:
     gpu_kernels: bool  # copy kernels take an element per work item, and not a tile
     fixed_local_sizes: bool  # the driver compiles again for each work-group size
     short_offsets: bool  # image copies far into a buffer go through another one
-    lone_sub_buffers: bool  # no two may overlap: NVIDIA crashes when one of them is released
+    lone_sub_buffers: bool  # none overlaps another or is handed out: NVIDIA crashes on both
     small_bytes: int = 64 * KIB  # up to here the host rearranges data, so nothing is compiled
     pooled_bytes: int = 512 * KIB  # from here results come from pooled host memory
     large_bytes: int = 4 * MIB  # from here threads and image kernels pay
@@ -50,10 +50,11 @@ _NEED_HARDWARE = ("images", "shared_memory", "aliased_images")
 def choose_paths(device: cl.Device, overrides: str | None = None) -> Paths:
     """The device's best paths, changed by `overrides` or else by `MEMRUNTIME_PATHS`."""
     discrete = not is_cpu(device) and not device.host_unified_memory
+    can_alias = "cl_khr_image2d_from_buffer" in device.extensions
     best = Paths(
         images=bool(device.image_support),
         shared_memory=is_cpu(device) and _has_fine_grained_svm(device),
-        aliased_images="cl_khr_image2d_from_buffer" in device.extensions,
+        aliased_images=can_alias,
         mapped_images=is_cpu(device),
         streamed_copies=is_cpu(device),
         pinned_staging=discrete,
@@ -61,13 +62,15 @@ def choose_paths(device: cl.Device, overrides: str | None = None) -> Paths:
         gpu_kernels=not is_cpu(device),
         fixed_local_sizes=is_pocl(device) and is_cpu(device),
         short_offsets=not is_cpu(device),
-        lone_sub_buffers=not is_cpu(device),
+        lone_sub_buffers=not is_cpu(device) and not can_alias,
         band_bytes=4 * MIB if discrete else 2 * MIB,
     )
     changes = _parse(os.environ.get("MEMRUNTIME_PATHS", "") if overrides is None else overrides)
     for name in _NEED_HARDWARE:
         if changes.get(name) and not getattr(best, name):
             raise ArgumentError(f"this device cannot do {name}; that path can only be turned off")
+    if changes.get("lone_sub_buffers"):  # an aliased image is a sub-buffer that lasts
+        changes.update(aliased_images=False, shared_memory=False)
     return dataclasses.replace(best, **changes)  # type: ignore[arg-type]
 
 

@@ -30,6 +30,8 @@ class Storage:
     # A plain Storage has `_block`. At its first image or export, `_tracker` takes that over.
     __slots__ = ("_block", "_tracker", "allocator", "nbytes")
 
+    _can_stand_alone = True  # its bytes are no part of another Storage
+
     def __init__(
         self, allocator: Allocator, nbytes: int, block: Block | None, tracker: Tracker | None = None
     ) -> None:
@@ -182,12 +184,13 @@ class Access:
     def __enter__(self) -> Access:
         storage = self._view.storage
         device = storage.allocator.device
-        block, self.mirror, self._tracker = storage._block, None, None
-        if block is not None and not device.refusal:
-            self.block = block
-            return self
+        self.mirror, self._tracker = None, None
         device.lock.acquire()
         try:
+            block = storage._block
+            if block is not None and not device.refusal:
+                self.block = block
+                return self
             tracker = storage._tracker
             if tracker is None or tracker.dead or device.refusal:
                 storage._check_usable()
@@ -221,15 +224,13 @@ class Access:
         self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
     ) -> None:
         tracker: Tracker | None = self._tracker
-        if tracker is None:
-            return
         try:
-            if self._intent and tracker.block is not None:
+            if self._intent and tracker is not None and tracker.block is not None:
                 layout = self._view.layout
                 note = tracker.wrote if kind is None else tracker.abandon
                 note(layout.start, layout.stop, self.mirror)
         finally:
-            self._leave(tracker.allocator.device.lock)
+            self._leave(self._view.storage.allocator.device.lock)
 
     def _leave(self, lock: Any) -> None:
         tracker: Tracker | None = self._tracker

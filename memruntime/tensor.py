@@ -14,7 +14,6 @@ from memruntime import copying, driver, exports
 from memruntime.coherence import Claim
 from memruntime.dtypes import Array, DType, as_bytes
 from memruntime.errors import ArgumentError, ArgumentTypeError, Error
-from memruntime.hostdata import as_raw
 from memruntime.layout import Layout
 from memruntime.scopes import GLOBAL
 from memruntime.storage import Storage, View
@@ -82,41 +81,49 @@ class Tensor(View):
 
     def copy_from(self, source: Any, *, flat: bool = False) -> Tensor:
         """Copy a host array or a tensor into this view, as `copy` does, and return the view."""
-        layout, block = self.layout, self.storage._block
-        allocator = self.storage.allocator
-        if (
+        layout = self.layout
+        is_plain = (
             type(source) is np.ndarray
-            and block is not None
             and source.dtype is layout.dtype
             and source.shape == layout.shape
-            and layout.contiguous
-            and layout.size
             and source.flags.c_contiguous
-            and not allocator.device.refusal
-        ):
-            try:
-                allocator.runtime.link.write(block, layout.offset, _copyable(source))
-            except cl.Error as error:
-                raise driver.translate(error) from error
-            allocator.device.traffic.uploaded_bytes += layout.nbytes
-        else:
+        )
+        if not (is_plain and self._transfer_plainly(source, True)):
             copying.copy(self, source, flat=flat)
         return self
 
     def numpy(self) -> Array:
         """A new C-ordered array with this view's elements."""
-        layout, block = self.layout, self.storage._block
-        allocator = self.storage.allocator
-        if block is None or not (layout.contiguous and layout.size) or allocator.device.refusal:
+        layout, storage = self.layout, self.storage
+        if storage._block is None or not layout.contiguous or storage.allocator.device.refusal:
             return copying.to_numpy(self)
-        link = allocator.runtime.link
-        array = link.result(layout.shape, layout.dtype, layout.nbytes)
-        try:
-            link.read(block, layout.offset, _copyable(array))
-        except cl.Error as error:
-            raise driver.translate(error) from error
-        allocator.device.traffic.downloaded_bytes += layout.nbytes
+        array = storage.allocator.runtime.link.result(layout.shape, layout.dtype, layout.nbytes)
+        if not self._transfer_plainly(array, False):
+            copying.copy(array, self)
         return array
+
+    def _transfer_plainly(self, array: Array, inward: bool) -> bool:
+        """The short way for a matching, contiguous array. False if the view needs the long one."""
+        layout, storage = self.layout, self.storage
+        runtime = storage.allocator.runtime
+        device = runtime.device
+        # NumPy would skip the padding of a struct.
+        if device.refusal or not (layout.contiguous and layout.size) or layout.dtype.names:
+            return False
+        with device.lock:
+            block = storage._block
+            if block is None:
+                return False
+            try:
+                if inward:
+                    runtime.link.write(block, layout.offset, array)
+                    device.traffic.uploaded_bytes += layout.nbytes
+                else:
+                    runtime.link.read(block, layout.offset, array)
+                    device.traffic.downloaded_bytes += layout.nbytes
+            except cl.Error as error:
+                raise driver.translate(error) from error
+        return True
 
     def copy(self, scope: str | None = None) -> Tensor:
         """A dense copy on the device, in a new Storage. It is a buffer if it is no legal texture."""
@@ -253,8 +260,3 @@ class TextureView(Tensor):
 
 def make_view(storage: Storage, layout: Layout, claim: Claim | None) -> Tensor:
     return (BufferView if layout.scope == GLOBAL else TextureView)(storage, layout, claim)
-
-
-def _copyable(array: Array) -> Array:
-    """NumPy would skip the padding of a struct."""
-    return array if array.dtype.names is None else as_raw(array)

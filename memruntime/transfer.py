@@ -78,12 +78,13 @@ def _download_window(allocator: Allocator, array: Array, mirror: Mirror, window:
 def copy_on_device(target: View, source: View) -> None:
     """The views have one shape."""
     allocator, to, of = target.storage.allocator, target.layout, source.layout
-    device, into_block, from_block = allocator.device, target.storage._block, source.storage._block
-    if into_block and from_block and into_block is not from_block:
-        with device.lock:
-            copy_regions(device, into_block, to, from_block, of)
-    elif not _copy_whole_images(target, source):
-        _copy_generally(target, source)
+    device = allocator.device
+    with device.lock:
+        into, out_of = target.storage._block, source.storage._block
+        if into and out_of and into is not out_of:
+            copy_regions(device, into, to, out_of, of)
+        elif not _copy_whole_images(target, source):
+            _copy_generally(target, source)
     device.traffic.copied_bytes += to.nbytes
 
 
@@ -92,20 +93,19 @@ def _copy_whole_images(target: View, source: View) -> bool:
     allocator, to, of = target.storage.allocator, target.layout, source.layout
     if not (to.contiguous and of.contiguous):
         return False
-    with allocator.device.lock:
-        into, out_of = target.storage._block, source.storage._block
-        written = None if into else target._lone_image()
-        read = None if out_of else source._lone_image()
-        if (written and to is not written.own_layout) or (read and of is not read.own_layout):
-            return False
-        if written and read:
-            return allocator.images.between(written, written.whole, read, read.whole)
-        if written and out_of and not of.offset % of.dtype.itemsize:
-            allocator.images.with_buffer(written, written.whole, out_of, of.offset, True)
-        elif read and into and not to.offset % to.dtype.itemsize:
-            allocator.images.with_buffer(read, read.whole, into, to.offset, False)
-        else:
-            return False
+    into, out_of = target.storage._block, source.storage._block
+    written = None if into else target._lone_image()
+    read = None if out_of else source._lone_image()
+    if (written and to is not written.own_layout) or (read and of is not read.own_layout):
+        return False
+    if written and read:
+        return allocator.images.between(written, written.whole, read, read.whole)
+    if written and out_of and not of.offset % of.dtype.itemsize:
+        allocator.images.with_buffer(written, written.whole, out_of, of.offset, True)
+    elif read and into and not to.offset % to.dtype.itemsize:
+        allocator.images.with_buffer(read, read.whole, into, to.offset, False)
+    else:
+        return False
     return True
 
 
@@ -176,7 +176,7 @@ def fill(target: View, value: Array) -> None:
     queue, pattern = allocator.device.queue, value.tobytes()
     if len(pattern) not in _PATTERN_SIZES and pattern.count(pattern[:1]) == len(pattern):
         pattern = pattern[:1]
-    with allocator.device.lock, Access(target, REPLACE) as access:
+    with Access(target, REPLACE) as access:
         if access.mirror is not None:
             window = window_of(access.mirror, layout)
             same_dtype = layout.dtype == access.mirror.format.dtype

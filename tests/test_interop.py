@@ -210,3 +210,20 @@ def test_a_tensor_outlives_its_manager_object(manager):
     assert tensor.manager.allocator() is tensor.storage.allocator
     for fact in ("(6, 9, 4)", "float32", "'global'", manager.device.name.strip()):
         assert fact in repr(tensor)
+
+
+def test_what_pyopencl_derives_from_a_handle_keeps_its_memory(fresh):
+    manager = fresh()
+    mapped = manager.asarray(values()).to_pyopencl().map_to_host()
+    others = [manager.zeros(SHAPE) for _ in range(3)]
+    manager.finish()
+    assert_same(mapped, values())
+    del mapped, others
+    manager.finish()
+    assert manager.allocator().stats().requested_bytes == 0
+    try:
+        part = manager.allocator()(1024).get_sub_region(0, 128)
+    except cl.LogicError:  # it is a sub-buffer already
+        return
+    assert manager.allocator().stats().requested_bytes == 1024
+    del part

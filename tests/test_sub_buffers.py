@@ -4,6 +4,7 @@ from itertools import pairwise
 
 import model
 import numpy as np
+import pyopencl as cl
 import pytest
 from oracle import assert_same
 
@@ -93,3 +94,18 @@ def test_graphs(fresh, overlaps):
 def test_random_operations(fresh, overlaps):
     model.run(fresh(paths="gpu"), model.FEW_FORMATS, 3000, seed=1000)
     assert not overlaps
+
+
+def test_other_code_never_gets_one(fresh):
+    manager, data = fresh(paths="gpu"), np.arange(300, dtype="f4")
+    allocator, tensor = manager.allocator(), manager.asarray(data)
+    with tensor[128:].handle() as part:
+        handles = part, allocator(1000), tensor.to_pyopencl().base_data
+        assert not any(each.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT) for each in handles)
+    assert_same(tensor, data)
+    del part, handles
+    warm = allocator.stats().driver_allocations
+    for nbytes in range(993, 1024):
+        allocator(nbytes)
+    assert allocator.stats().driver_allocations == warm
+    assert allocator.stats().requested_bytes == data.nbytes
