@@ -50,6 +50,7 @@ class Block:
         "handle",
         "key",
         "length",
+        "lent",
         "name",
         "offset",
         "size",
@@ -69,6 +70,7 @@ class Block:
         # Driver objects made over this block. They are kept for its next user.
         self.handle: Any = None
         self.alias: Any = None
+        self.lent = 0  # handles that other code holds; the range is not split or merged under them
 
 
 class Source(Protocol):

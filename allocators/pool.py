@@ -223,8 +223,11 @@ class Pool:
                 returned.append(recent.popitem()[1])
             except KeyError:  # another thread took the last one
                 break
-        while returned:
+        for _ in range(len(returned)):
             block = returned.popleft()
+            if block.lent:  # its handle is being released just now
+                returned.append(block)
+                continue
             del self.live[block]
             self.requested -= block.charged
             block.handle = block.alias = None  # they must not outlive the range's next owner

@@ -119,11 +119,7 @@ class Arena:
             [end_to_end(allocator, layouts(value.spec))[1] for value in buffers],
             alignment=allocator.device.memory.block_alignment,
         )
-        # Its handles are dropped with no lock held, so there it shares its slab with nothing.
-        height, lone = placed.height, allocator.device.paths.lone_sub_buffers
-        block = allocator.take_whole(height, height) if lone and height else allocator.take(height)
-        block.name = "graph arena"
-        self.storage = Storage(allocator, height, block)
+        self.storage = allocator.alloc(placed.height, name="graph arena")
         offsets = dict(zip(buffers, placed.offsets.tolist(), strict=True))
         for step in steps:
             for value in (*step.reads, *step.writes, *step.scratch):

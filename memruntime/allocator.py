@@ -12,9 +12,9 @@ import pyopencl as cl
 from numpy.typing import DTypeLike
 
 from memruntime import driver
-from memruntime.allocators.blocks import Block, Request, Source, WholeBuffer
+from memruntime.allocators.blocks import Block, Request, Source
 from memruntime.allocators.history import Recorder
-from memruntime.allocators.pool import Pool, round_up
+from memruntime.allocators.pool import Pool
 from memruntime.allocators.pooled import PooledPool
 from memruntime.allocators.stats import Stats
 from memruntime.coherence import Claim, Mirror, Tracker, image_request
@@ -37,7 +37,6 @@ if TYPE_CHECKING:
 POOLS: dict[str, type[Pool]] = {"pooled": PooledPool, "naive": Pool}
 
 _PLANS_KEPT = 1024
-_SIZES_PER_OCTAVE = 16
 _ImagePlan = tuple[Layout, Format, Rect, Request]  # holding the layout keeps its id unique
 
 # Called with each new allocator. This is how `memruntime stats --run` finds a script's.
@@ -114,20 +113,13 @@ class Allocator:
         if not nbytes:
             return None  # as pyopencl's own allocators do
         release_unmapped()
-        lone = self.device.paths.lone_sub_buffers and nbytes > 0
-        block = self.take_whole(nbytes, nbytes, _SIZES_PER_OCTAVE) if lone else self.take(nbytes)
+        block = self.take(nbytes)
         storage = Storage(self, nbytes, block)
         try:
-            return leased(handle_of(block), storage)
+            with self.device.lock:
+                return leased(handle_of(block), storage, block)
         except cl.Error as error:
             raise driver.translate(error) from error
-
-    def take_whole(self, charged: int, nbytes: int, sizes_per_octave: int = 0) -> Block:
-        """A block that is no sub-buffer. Rounding its size lets similar requests reuse it."""
-        size = nbytes + self.pool.guard
-        if sizes_per_octave:
-            size = round_up(size, max(1, (1 << size.bit_length() - 1) // sizes_per_octave))
-        return self.take(Request(charged, nbytes, WholeBuffer(size)))
 
     def empty(self, layout: Layout) -> Tensor:
         """A new tensor with a dense layout, in a Storage of its own."""

@@ -31,7 +31,8 @@ def lies_in_place(view: View, lasting: bool = False) -> bool:
     tracker = storage._tracker
     if layout.nbytes == storage.nbytes:
         return not lasting or storage._can_stand_alone
-    return not (lasting or (tracker and tracker.exposures))
+    handles_out = tracker and (tracker.foreign or (tracker.block and tracker.block.lent))
+    return not (lasting or handles_out)
 
 
 def dense_stand_in(view: View) -> View:

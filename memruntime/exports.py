@@ -11,7 +11,7 @@ import numpy as np
 import pyopencl as cl
 
 from memruntime import copying, driver
-from memruntime.allocators.blocks import Block
+from memruntime.allocators.blocks import Request, WholeBuffer
 from memruntime.binding import dense_stand_in, handle_for, lies_in_place
 from memruntime.coherence import Exposure, Tracker
 from memruntime.dtypes import BYTE, Array
@@ -52,21 +52,25 @@ def exclusive(view: View) -> Iterator[Tracker]:
         raise driver.translate(error) from error
 
 
-def _stand_alone(tracker: Tracker) -> Block:
-    """The block, moved first to a buffer of its own where other code must not get a sub-buffer.
+def _stand_alone(tracker: Tracker) -> None:
+    """Move the bytes to a buffer of their own, so that another queue can use them.
 
-    NVIDIA crashes if threads use sub-buffers of one parent at once, and only our own commands lock.
+    OpenCL leaves undefined what happens if one queue uses a sub-buffer while another uses its parent.
     """
     allocator, block = tracker.allocator, tracker.need_block()
-    if allocator.device.paths.lone_sub_buffers and tracker.owns_block and not fills_slab(block):
-        whole = allocator.take_whole(block.charged, block.length)
+    if (
+        allocator.device.paths.lone_sub_buffers
+        and tracker.owns_block
+        and not (block.lent or fills_slab(block))
+    ):
+        size = block.length + allocator.pool.guard
+        whole = allocator.take(Request(block.charged, block.length, WholeBuffer(size)))
         try:
             every_byte = Layout(block.length, BYTE)
             copy_regions(allocator.device, whole, every_byte, block, every_byte)
-            whole.name, tracker.block, block, whole = block.name, whole, whole, block
+            whole.name, tracker.block, whole = block.name, whole, block
         finally:
             allocator.give(whole)
-    return block
 
 
 def check_queue(context: cl.Context, own: cl.CommandQueue, queue: Any) -> cl.CommandQueue | None:
@@ -90,10 +94,11 @@ def raw_handle(view: View, queue: cl.CommandQueue | None) -> Iterator[Any]:
     exposure = Exposure(lambda: True, layout.start, layout.stop, None, other)
     try:
         with exclusive(shown) as tracker:
-            if layout.scope == GLOBAL:
+            if layout.scope == GLOBAL and other is not None:
                 _stand_alone(tracker)
             with Access(shown, READ, _side(shown)) as access:
-                handle = leased(handle_for(access, shown), tracker, shown._claim)
+                block = None if access.mirror else access.block
+                handle = leased(handle_for(access, shown), tracker, block, shown._claim)
                 exposure.mirror = access.mirror
                 tracker.expose(exposure)
     except BaseException:
@@ -117,7 +122,8 @@ def to_pyopencl(view: View) -> pyopencl.array.Array:
     handle = None
     with exclusive(view) as tracker:
         if layout.size:
-            handle = leased(handle_of(_stand_alone(tracker)), tracker)
+            block = tracker.need_block()
+            handle = leased(handle_of(block), tracker, block)
             tracker.expose(Exposure(weakref.ref(handle.memruntime_lease), 0, tracker.nbytes))
     return pyopencl.array.Array(
         allocator.device.queue,

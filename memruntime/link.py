@@ -178,7 +178,7 @@ class Link:
 
 
 def _serialised(move: Move) -> Move:
-    """PoCL 3 and NVIDIA can crash if two threads enqueue on one buffer at once."""
+    """PoCL 3 crashes if two threads enqueue on one buffer at once."""
     turn = threading.Lock()
 
     def alone(at: int, data: Array) -> cl.Event:

@@ -79,7 +79,7 @@ def handle_of(block: Block) -> Any:
             memory.handled.append(weakref.ref(block))
             if len(memory.handled) > _KEPT_HANDLES:
                 oldest = memory.handled.popleft()()
-                if oldest is not None:
+                if oldest is not None and not oldest.lent:
                     oldest.handle = None
     return handle
 
@@ -176,12 +176,16 @@ class MemoryFactory:
         return handle
 
     def _committed(self, memory: Any, is_image: bool) -> Any:
+        """A first write, on a queue that has no work of the caller's to wait for.
+
+        Migration would do too, but NVIDIA crashes on it when other threads use the queue.
+        """
         if self._on_host:
             return memory
         if is_image:
-            driver.migrate(self._queue, [memory], cl.mem_migration_flags.CONTENT_UNDEFINED)
-        else:  # NVIDIA crashes if threads use the sub-buffers of a buffer that was never written
-            driver.write_buffer(self._side_queue, memory, b"\0", 0)
+            driver.write_image(self._side_queue, memory, (0, 0), (1, 1), bytes(_WIDEST_TEXEL))
+        else:
+            driver.write_buffer(self._side_queue, memory, bytes(1), 0)
         return memory
 
     def _shared_memory(self, size: int) -> Memory:

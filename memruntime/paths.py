@@ -26,7 +26,7 @@ class Paths:
     gpu_kernels: bool  # copy kernels take an element per work item, and not a tile
     fixed_local_sizes: bool  # the driver compiles again for each work-group size
     short_offsets: bool  # image copies far into a buffer go through another one
-    lone_sub_buffers: bool  # none overlaps another or is handed out: NVIDIA crashes on both
+    lone_sub_buffers: bool  # no two may overlap: NVIDIA crashes when one of them is released
     small_bytes: int = 64 * KIB  # up to here the host rearranges data, so nothing is compiled
     pooled_bytes: int = 512 * KIB  # from here results come from pooled host memory
     large_bytes: int = 4 * MIB  # from here threads and image kernels pay

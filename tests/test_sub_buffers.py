@@ -96,16 +96,12 @@ def test_random_operations(fresh, overlaps):
     assert not overlaps
 
 
-def test_other_code_never_gets_one(fresh):
+def test_another_queue_never_gets_one(fresh):
     manager, data = fresh(paths="gpu"), np.arange(300, dtype="f4")
-    allocator, tensor = manager.allocator(), manager.asarray(data)
-    with tensor[128:].handle() as part:
-        handles = part, allocator(1000), tensor.to_pyopencl().base_data
-        assert not any(each.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT) for each in handles)
+    tensor, queue = manager.asarray(data), cl.CommandQueue(manager.context)
+    for view in (tensor[128:], tensor):
+        with view.handle(queue) as raw:
+            assert raw.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT) is None
+    del raw
     assert_same(tensor, data)
-    del part, handles
-    warm = allocator.stats().driver_allocations
-    for nbytes in range(993, 1024):
-        allocator(nbytes)
-    assert allocator.stats().driver_allocations == warm
-    assert allocator.stats().requested_bytes == data.nbytes
+    assert manager.allocator().stats().requested_bytes == data.nbytes
