@@ -4,7 +4,7 @@ Each request then gets a slab of its own, which goes back to the driver when the
 
 A free never blocks: it leaves the block in `_recent` or `_returned` with one atomic operation, and
 whoever next holds the lock settles it. A request for exactly what was just freed is served from
-`_recent` without the lock. Any other request first settles everything. So the live bytes can reach a
+those, mostly without the lock. Any other request first settles everything. So the live bytes can reach a
 new peak only under the lock, and the fast path has no books to keep.
 """
 
@@ -29,6 +29,8 @@ Create = Callable[[int, Hashable | None], Any]
 Rescue = Callable[[Callable[[], Block], int], Block]
 T = TypeVar("T")
 
+_TWINS_SOUGHT = 4
+_LARGEST_TWIN = 256 << 10  # larger blocks waste less if they are merged and placed anew
 _NO_SLAB = Slab(0, 0, None)
 
 
@@ -77,7 +79,9 @@ class Pool:
     def take(self, key: Key) -> Block:
         block = self._recent.pop(key, None)
         if block is None:
-            return self._take_new(key)
+            block = self._take_twin(key) if self._returned else None
+            if block is None:
+                return self._take_new(key)
         self.allocations += 1
         block.name = None
         return block
@@ -151,6 +155,19 @@ class Pool:
         broken = self._exclusively(self._broken_invariants)
         if broken:
             raise CorruptionError(f"the {self.kind} pool is corrupt: {broken[0]}")
+
+    def _take_twin(self, key: Key) -> Block | None:
+        """`_recent` holds one block of each size. Any more of that size are among the returned."""
+        with self._lock:
+            returned = self._returned
+            for _ in range(0 if self._busy or not self._caching else _TWINS_SOUGHT):
+                if not returned:
+                    break
+                block = returned.pop()
+                if block.key == key and block.size <= _LARGEST_TWIN:
+                    return block
+                returned.appendleft(block)
+        return None
 
     def _take_new(self, key: Key) -> Block:
         charged, length, image = (key, key, None) if isinstance(key, int) else key

@@ -51,6 +51,8 @@ kernel void gather_narrow(ARGUMENTS) {
 
 #elif defined(TILES)
 
+#include "stream_line.cl"
+
 #define DEFINE_BYTES(n) typedef struct { uchar bytes[n]; } Bytes##n;
 DEFINE_BYTES(1) DEFINE_BYTES(2) DEFINE_BYTES(4) DEFINE_BYTES(8)
 DEFINE_BYTES(16) DEFINE_BYTES(32) DEFINE_BYTES(64)
@@ -66,6 +68,12 @@ void copy_rows(global uchar *restrict to, long to_pitch, global const uchar *res
                long from_pitch, long rows, long length) {
     SHORT_ROWS(1) SHORT_ROWS(2) SHORT_ROWS(4) SHORT_ROWS(8) SHORT_ROWS(16) SHORT_ROWS(32)
     EACH_ROW {
+#ifdef STREAM
+        if ((size_t)to % 64 == 0 && length % 64 == 0) {
+            for (long at = 0; at < length; at += 64) stream_line(to + at, from + at);
+            continue;
+        }
+#endif
         for (long at = 0; at < length - 64; at += 64) MOVE(64, at)
         MOVE(64, length - 64)
     }

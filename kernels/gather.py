@@ -44,8 +44,8 @@ def gather(
     shape, device = target.layout.shape, target.storage.allocator.device
     rows, step = prod(shape[:axis]), prod(shape[axis + 1 :]) * target.layout.dtype.itemsize
     widest = _MAX_WIDTH
-    if rows == 1:  # the driver's own copy is the best for a long run
-        widest = device.paths.large_bytes * (_GPU_LONG_RUN if device.paths.gpu_kernels else 1)
+    if rows == 1 and device.paths.gpu_kernels:  # the driver's own copy is the best for a long run
+        widest = device.paths.large_bytes * _GPU_LONG_RUN
     if target.layout.scope != GLOBAL:
         widest = 0
     left = []
@@ -106,6 +106,7 @@ def _launch(
         worth_a_build = whole_rows and rows * width >= device.paths.large_bytes
         unit = gcd(8, start, *places, *ends) if worth_a_build else 0
         name, options, band, items = _for_cpu(rows, ends, unit)
+        options += " -DSTREAM" * (rows * width >= device.streamer.from_bytes)
     unused = [0] * (_SOURCES - len(ends))
     plan = _PLAN.pack(start, rows, pitch, band, len(ends), *places, *unused, *ends, *unused)
     memories = [target.slab.memory.pointer, *pointers, *pointers[:1] * (_SLABS - len(pointers))]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,6 +20,10 @@ _COMPILER_REMEDY = (
     "install a newer driver, such as PoCL (`apt install pocl-opencl-icd`, or "
     "`conda install -c conda-forge pocl`), and binutils"
 )
+
+# Done here, since drivers disagree on how to quote an include path.
+_INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
+_HERE = Path(__file__).parent
 
 
 def build(context: cl.Context, device: cl.Device, source: str, options: str) -> Any:
@@ -98,10 +103,14 @@ class Builtins:
         kernels = self._kernels.get((file, name, options))
         if kernels is None:
             if (file, options) not in self._programs:
-                source = file.read_text(encoding="utf-8")
+                source = _INCLUDE.sub(lambda name: _read(_HERE / name[1]), _read(file))
                 self._programs[file, options] = build(
                     self._context, self._device, source, f"-w {options}"
                 )
             kernels = Kernels(self._programs[file, options], name)
             self._kernels[file, name, options] = kernels
         return kernels
+
+
+def _read(file: Path) -> str:
+    return file.read_text(encoding="utf-8")
