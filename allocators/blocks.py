@@ -48,6 +48,7 @@ class Block:
         "alias",
         "charged",
         "handle",
+        "in_parts",
         "key",
         "length",
         "lent",
@@ -70,6 +71,7 @@ class Block:
         # Driver objects made over this block. They are kept for its next user.
         self.handle: Any = None
         self.alias: Any = None
+        self.in_parts = False  # commands must reach it through its slab, not through its handle
         self.lent = 0  # handles that other code holds; the range is not split or merged under them
 
 

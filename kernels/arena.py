@@ -36,6 +36,7 @@ class _LoneBlock(Block):
     def __init__(self, handles: Handles, *fields: Any) -> None:
         self._handles = handles
         super().__init__(*fields)
+        self.in_parts = True
 
     @property
     def handle(self) -> Any:

@@ -49,6 +49,7 @@ class Debugger:
         self.settle()
         block = self._pool.take(key)
         self.sites[block] = calling_line()
+        block.in_parts = True  # its guard lies beyond its own handle
         try:
             with self._device.lock:
                 self._poison(block, NEW)

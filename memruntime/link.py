@@ -47,7 +47,7 @@ class Link:
     def write(self, block: Block, offset: int, array: Array) -> None:
         memory, base = block.slab.memory, block.offset + offset
         if memory.host is None:
-            self._by_queue(driver.write_buffer, self.send, memory.buffer, base, array)
+            self._by_queue(driver.write_buffer, self.send, block, offset, array)
             return
         self._finish()
         target: Array = np.ndarray(array.shape, array.dtype, memory.host, base)
@@ -59,7 +59,7 @@ class Link:
     def read(self, block: Block, offset: int, array: Array) -> None:
         memory, base = block.slab.memory, block.offset + offset
         if memory.host is None:
-            self._by_queue(driver.read_buffer, self.receive, memory.buffer, base, array)
+            self._by_queue(driver.read_buffer, self.receive, block, offset, array)
             return
         self._finish()
         source: Array = np.ndarray(array.shape, array.dtype, memory.host, base)
@@ -84,7 +84,11 @@ class Link:
         else:
             copy_host(*((shared, array) if inward else (array, shared)), self._paths.large_bytes)
 
-    def _by_queue(self, enqueue: Any, in_parts: Any, buffer: Any, base: int, array: Array) -> None:
+    def _by_queue(
+        self, enqueue: Any, in_parts: Any, block: Block, offset: int, array: Array
+    ) -> None:
+        buffer, base = locate(block)
+        base += offset
         queue, contiguous = self.queue, array.flags.c_contiguous
         if contiguous and array.nbytes < self._paths.large_bytes:
             enqueue(queue, buffer, as_bytes(array), base)

@@ -6,7 +6,6 @@ import ctypes
 import mmap
 import sys
 import weakref
-from collections import deque
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -22,7 +21,7 @@ from memruntime.paths import Paths
 
 HUGE_PAGE = 2 << 20
 _WIDEST_TEXEL = 16
-_KEPT_HANDLES = 64  # in each slab
+_FEW_HANDLES = 8  # in a slab. Every sub-buffer that lives makes commands on its parent slower
 _OVER_HOST = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
 _SVM_FLAGS = 1 | 1 << 10  # READ_WRITE and FINE_GRAIN_BUFFER, which macOS's pyopencl does not name
 
@@ -51,7 +50,7 @@ class Memory:
         self.host = host
         self.origin = origin
         self.pointer = buffer if host is None else cl.SVM(host)  # the whole slab, for a kernel
-        self.handled: deque[weakref.ref[Block]] = deque()  # blocks that keep a sub-buffer
+        self.handled: dict[weakref.ref[Block], None] = {}  # blocks that keep a sub-buffer
 
     def range(self, start: int, nbytes: int) -> Any:
         if self.buffer is not None:
@@ -66,7 +65,7 @@ def fills_slab(block: Block) -> bool:
 
 
 def handle_of(block: Block) -> Any:
-    """A `cl.Buffer` of the block, or a little more. Hold it in use: the block may drop it."""
+    """A `cl.Buffer` of the block, or a little more."""
     handle = block.handle
     if handle is None:
         memory = block.slab.memory
@@ -75,19 +74,16 @@ def handle_of(block: Block) -> Any:
             return memory.buffer
         handle = block.handle = memory.range(block.offset, block.length)
         if memory.host is None:
-            # Every sub-buffer that lives makes commands on its parent slower.
-            memory.handled.append(weakref.ref(block))
-            if len(memory.handled) > _KEPT_HANDLES:
-                oldest = memory.handled.popleft()()
-                if oldest is not None and not oldest.lent:
-                    oldest.handle = None
+            memory.handled.setdefault(weakref.ref(block, memory.handled.pop))
     return handle
 
 
 def locate(block: Block) -> tuple[Any, int]:
-    """A buffer that is no sub-buffer, and the block's offset in it."""
+    """A buffer for the library's own commands, and the block's offset in it."""
     memory = block.slab.memory
-    if memory.buffer is None:
+    if memory.buffer is None or (
+        len(memory.handled) > _FEW_HANDLES and not (block.in_parts or memory.factory.on_pocl)
+    ):
         return block.handle or handle_of(block), 0
     return memory.buffer, memory.origin + block.offset
 
@@ -98,7 +94,7 @@ def handle_of_range(block: Block, offset: int, nbytes: int) -> Any:
         return handle_of(block)
     memory = block.slab.memory
     if memory.buffer is not None and memory.buffer is not block.handle:
-        block.handle = None  # it would overlap
+        block.handle, block.in_parts = None, True  # it would overlap
     return memory.range(block.offset + offset, nbytes)
 
 
@@ -110,7 +106,7 @@ class MemoryFactory:
         self._shared = paths.shared_memory
         self.lone_sub_buffers = paths.lone_sub_buffers
         device = queue.device
-        self._on_pocl = is_pocl(device)
+        self.on_pocl = is_pocl(device)
         self._side_queue = cl.CommandQueue(self.context, device)  # never behind the caller's work
         # Drivers allocate lazily. This flag makes a CPU's fail at once, and a first use a GPU's.
         self._on_host = is_cpu(device)
@@ -170,7 +166,7 @@ class MemoryFactory:
 
     def sub_buffer(self, parent: Any, start: int, nbytes: int) -> Any:
         handle = driver.create_sub_buffer(parent, start, nbytes)
-        if self._on_pocl:
+        if self.on_pocl:
             own_reference = cl.Buffer.from_int_ptr(handle.int_ptr)
             handle.outlasting = _Outlasting(own_reference, self._parking.release_last)
         return handle
@@ -199,7 +195,7 @@ class MemoryFactory:
         base = _Outlasting(allocation, self._parking.park)  # no driver counts the users of SVM
         base.__array_interface__ = allocation.buf.__array_interface__
         whole, buffer = np.asarray(base), None
-        if not self._on_pocl:
+        if not self.on_pocl:
             buffer = driver.create_buffer(self.context, _OVER_HOST, 0, whole)
         return Memory(self, buffer, whole[skip : skip + size], skip)
 

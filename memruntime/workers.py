@@ -7,6 +7,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
+from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
@@ -18,8 +19,9 @@ MAX_THREADS = 12  # more only contend for the GIL and the memory bus
 
 Job = Callable[[int, Iterator[Any]], None]
 
-_tasks: SimpleQueue[Callable[[], None]] = SimpleQueue()
-_threads: list[threading.Thread] = []
+Inbox = SimpleQueue[Callable[[], None]]
+
+_inboxes: list[Inbox] = []  # a lane always gets the same thread, whose core has its slots cached
 
 
 def usable_threads() -> int:
@@ -59,8 +61,8 @@ def share(job: Job, items: list[Any], threads: int) -> None:
         # A finaliser on a helper could wait for a lock that the caller holds while it waits here.
         gc.disable()
         _start_threads(threads - 1)
-        for lane in range(1, min(threads, len(_threads) + 1)):
-            _tasks.put(lambda lane=lane: help_out(lane))  # type: ignore[misc]
+        for lane, inbox in enumerate(_inboxes[: threads - 1], 1):
+            inbox.put(partial(help_out, lane))
         job(0, draw())
     finally:
         while True:
@@ -80,18 +82,19 @@ def share(job: Job, items: list[Any], threads: int) -> None:
 
 
 def _start_threads(count: int) -> None:
-    while len(_threads) < count:
-        thread = threading.Thread(target=_serve, name="memruntime-copy", daemon=True)
+    while len(_inboxes) < count:
+        inbox: Inbox = SimpleQueue()
+        thread = threading.Thread(target=_serve, args=(inbox,), name="memruntime-copy", daemon=True)
         try:
             thread.start()
         except RuntimeError:  # no memory for a stack, or the interpreter is exiting
             return
-        _threads.append(thread)
+        _inboxes.append(inbox)
 
 
-def _serve() -> None:
+def _serve(inbox: Inbox) -> None:
     while True:
-        _tasks.get()()
+        inbox.get()()
 
 
 def pieces(shape: tuple[int, ...], itemsize: int, limit: int) -> list[tuple[Any, ...]]:

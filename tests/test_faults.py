@@ -331,9 +331,9 @@ def interrupted(action, nth):
 
 
 def wait_for_stragglers(manager):
-    barrier = threading.Barrier(len(workers._threads) + 1)
-    for _ in workers._threads:
-        workers._tasks.put(barrier.wait)
+    barrier = threading.Barrier(len(workers._inboxes) + 1)
+    for inbox in workers._inboxes:
+        inbox.put(barrier.wait)
     barrier.wait(60)
     manager.finish()
 

@@ -105,3 +105,19 @@ def test_another_queue_never_gets_one(fresh):
     del raw
     assert_same(tensor, data)
     assert manager.allocator().stats().requested_bytes == data.nbytes
+
+
+@pytest.mark.filterwarnings("ignore::memruntime.LeakWarning")
+@pytest.mark.parametrize("debug", [False, True])
+def test_a_slab_that_is_full_of_them(fresh, overlaps, debug):
+    manager = fresh(paths="gpu", debug=debug)
+    kernel, data = manager.compile(SUM).sum, np.arange(256, dtype="f4").reshape(8, 8, 4)
+    crowd = [manager.asarray(data) for _ in range(40)]
+    for each in crowd:
+        kernel(256, each, each, each, 256)
+    model.run(manager, model.FEW_FORMATS, 1500, seed=2000)
+    for each in crowd:
+        texture = each.storage.view((4, 8, 4), "f4", "global.texture", 512).fill(1)
+        kernel(128, each[:4], each[4:], each[4:], 128)
+        assert_same(crowd[0].copy_from(each)[:4], np.full(texture.shape, 2, "f4"))
+    assert not overlaps
