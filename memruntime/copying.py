@@ -8,7 +8,7 @@ import numpy as np
 import pyopencl as cl
 
 from memruntime import driver, transfer
-from memruntime.dtypes import Array, DType
+from memruntime.dtypes import Array, DType, as_bytes
 from memruntime.errors import ArgumentError, DTypeError
 from memruntime.hostdata import as_raw, as_source, as_target, assign_swapped
 from memruntime.layout import Layout
@@ -23,7 +23,9 @@ def copy(dst: Any, src: Any, *, flat: bool = False) -> None:
     """
     try:
         if not isinstance(dst, View):
-            _into_host(as_target(dst), src, flat)
+            array = as_target(dst)
+            if not (isinstance(src, View) and moved_plainly(src, array, False)):
+                _into_host(array, src, flat)
         elif isinstance(src, View):
             to, of, target, source = dst.layout, src.layout, dst.storage, src.storage
             alike = to.dtype is of.dtype and to.shape == of.shape and to.size
@@ -71,14 +73,48 @@ def assign(target: View, value: Any) -> None:
 
 def to_numpy(source: View) -> Array:
     layout, storage = source.layout, source.storage
-    storage._check_usable()
+    if storage._block is None or storage.allocator.device.refusal:
+        storage._check_usable()
     array = storage.allocator.runtime.link.result(layout.shape, layout.dtype, layout.nbytes)
-    if layout.size:
+    if layout.size and not moved_plainly(source, array, False):
         try:
             transfer.download(array, source)
         except cl.Error as error:
             raise driver.translate(error) from error
     return array
+
+
+def moved_plainly(view: View, array: Array, inward: bool) -> bool:
+    """The short way, between a contiguous array and a plain buffer or a lone image just like it."""
+    layout, storage = view.layout, view.storage
+    allocator = storage.allocator
+    device = allocator.device
+    if not (
+        array.dtype is layout.dtype
+        and array.shape == layout.shape
+        and array.flags.c_contiguous
+        and layout.contiguous
+        and layout.size
+        and layout.dtype.names is None  # NumPy would skip the padding of a struct
+        and not device.refusal
+    ):
+        return False
+    try:
+        with device.lock:
+            if (block := storage._block) is not None:
+                link = allocator.runtime.link
+                (link.write if inward else link.read)(block, layout.offset, array)
+            elif (mirror := view._lone_image()) is not None and mirror.own_layout is layout:
+                allocator.images.with_host(mirror, mirror.whole, as_bytes(array), inward)
+            else:
+                return False
+    except cl.Error as error:
+        raise driver.translate(error) from error
+    if inward:
+        device.traffic.uploaded_bytes += layout.nbytes
+    else:
+        device.traffic.downloaded_bytes += layout.nbytes
+    return True
 
 
 def _check(target: Layout | Array, source: Layout | Array, flat: bool) -> None:

@@ -63,10 +63,10 @@ class ImageCopier:
 
     def from_host(self, picture: Picture, rect: Rect, array: Array) -> None:
         """`array` is C-contiguous and holds exactly the rectangle."""
-        self._with_host(picture, rect, as_bytes(array), inward=True)
+        self.with_host(picture, rect, as_bytes(array), inward=True)
 
     def to_host(self, picture: Picture, rect: Rect, array: Array) -> None:
-        self._with_host(picture, rect, as_bytes(array), inward=False)
+        self.with_host(picture, rect, as_bytes(array), inward=False)
 
     def between(self, target: Picture, to: Rect, source: Picture, of: Rect) -> bool:
         """Copy in flat order between two images. False if that takes a buffer in between."""
@@ -195,7 +195,7 @@ class ImageCopier:
             if not inward:
                 driver.copy_buffer(queue, near, buffer, nbytes, 0, start + done)
 
-    def _with_host(self, picture: Picture, rect: Rect, data: Array, inward: bool) -> None:
+    def with_host(self, picture: Picture, rect: Rect, data: Array, inward: bool) -> None:
         if not picture.format.padded:
             self._unpadded(picture.image, rect, data, inward)
             return

@@ -60,9 +60,11 @@ class Layout:
             raise ArgumentError("normalized=True is for textures; add scope='global.texture'")
         self.scope = scope
         self.normalized = bool(normalized)
-        self._lay_out(shape, rules.dense_strides(shape, dtype.itemsize), offset, dtype)
+        self._lay_out(shape, rules.dense_strides(shape, dtype.itemsize), offset, dtype, True)
 
-    def _lay_out(self, shape: Shape, strides: Shape, offset: int, dtype: DType) -> None:
+    def _lay_out(
+        self, shape: Shape, strides: Shape, offset: int, dtype: DType, dense: bool = False
+    ) -> None:
         self.shape = shape
         self.strides = strides
         self.offset = offset
@@ -70,7 +72,7 @@ class Layout:
         self.size = prod(shape)
         self.nbytes = self.size * dtype.itemsize
         contiguous, expected = True, dtype.itemsize
-        for length, stride in zip(shape[::-1], strides[::-1], strict=True):
+        for length, stride in () if dense else zip(shape[::-1], strides[::-1], strict=True):
             if stride != expected and length != 1:
                 contiguous = False
                 break

@@ -28,7 +28,12 @@ def integer(value: Any, what: str) -> int:
 def integers(values: Any, what: str) -> Shape:
     """One integer or a sequence of them, as a tuple."""
     try:
-        return tuple(map(operator.index, values if np.iterable(values) else (values,)))
+        return tuple(
+            map(
+                operator.index,
+                values if type(values) is tuple or np.iterable(values) else (values,),
+            )
+        )
     except TypeError:
         raise ArgumentTypeError(f"{what} must be made of integers, not {values!r}") from None
 

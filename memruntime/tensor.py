@@ -10,7 +10,7 @@ import numpy as np
 import pyopencl as cl
 from numpy.typing import DTypeLike
 
-from memruntime import copying, driver, exports
+from memruntime import copying, exports
 from memruntime.coherence import Claim
 from memruntime.dtypes import Array, DType, as_bytes
 from memruntime.errors import ArgumentError, ArgumentTypeError, Error
@@ -81,49 +81,13 @@ class Tensor(View):
 
     def copy_from(self, source: Any, *, flat: bool = False) -> Tensor:
         """Copy a host array or a tensor into this view, as `copy` does, and return the view."""
-        layout = self.layout
-        is_plain = (
-            type(source) is np.ndarray
-            and source.dtype is layout.dtype
-            and source.shape == layout.shape
-            and source.flags.c_contiguous
-        )
-        if not (is_plain and self._transfer_plainly(source, True)):
+        if not (type(source) is np.ndarray and copying.moved_plainly(self, source, True)):
             copying.copy(self, source, flat=flat)
         return self
 
     def numpy(self) -> Array:
         """A new C-ordered array with this view's elements."""
-        layout, storage = self.layout, self.storage
-        if storage._block is None or not layout.contiguous or storage.allocator.device.refusal:
-            return copying.to_numpy(self)
-        array = storage.allocator.runtime.link.result(layout.shape, layout.dtype, layout.nbytes)
-        if not self._transfer_plainly(array, False):
-            copying.copy(array, self)
-        return array
-
-    def _transfer_plainly(self, array: Array, inward: bool) -> bool:
-        """The short way for a matching, contiguous array. False if the view needs the long one."""
-        layout, storage = self.layout, self.storage
-        runtime = storage.allocator.runtime
-        device = runtime.device
-        # NumPy would skip the padding of a struct.
-        if device.refusal or not (layout.contiguous and layout.size) or layout.dtype.names:
-            return False
-        with device.lock:
-            block = storage._block
-            if block is None:
-                return False
-            try:
-                if inward:
-                    runtime.link.write(block, layout.offset, array)
-                    device.traffic.uploaded_bytes += layout.nbytes
-                else:
-                    runtime.link.read(block, layout.offset, array)
-                    device.traffic.downloaded_bytes += layout.nbytes
-            except cl.Error as error:
-                raise driver.translate(error) from error
-        return True
+        return copying.to_numpy(self)
 
     def copy(self, scope: str | None = None) -> Tensor:
         """A dense copy on the device, in a new Storage. It is a buffer if it is no legal texture."""

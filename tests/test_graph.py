@@ -186,6 +186,7 @@ def test_results_outlast_later_runs_and_the_graph(any_manager):
 def test_streaming_transfers_on_a_queue_of_its_own_and_a_batch_ahead(managers, monkeypatch):
     manager, seen = managers("gpu"), []
     compiled = chain(1).compile(manager)
+    list(compiled.stream([x] for x in arrays(3)))  # on a GPU, new memory is written once
     for name in "write_buffer", "read_buffer":
         real = getattr(driver, name)
 

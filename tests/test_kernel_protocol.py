@@ -113,6 +113,7 @@ def test_several_outputs_and_batches_among_them(manager, data):
 def test_a_batch_is_one_storage_and_one_transfer(fresh, monkeypatch):
     rng, manager, writes = np.random.default_rng(1), fresh(paths="plain"), []
     arrays = [random_bits(rng, shape, "int16") for shape in [(3, 5), (0, 2), (7,), (2, 2, 2)]]
+    manager.empty(1)  # on a GPU, a new slab is written once
     write = driver.write_buffer
     monkeypatch.setattr(driver, "write_buffer", lambda *args: writes.append(write(*args)))
     batch = mr.Batch.from_arrays(manager, [arrays[0].astype(">i2"), *arrays[1:]])
