@@ -120,4 +120,5 @@ class Debugger:
             driver.write_image(queue, block.slab.memory, (0, 0), shape[2:], data)  # type: ignore[index]
         elif block.length:
             buffer, start = locate(block)
-            driver.fill_range(queue, buffer, bytes([pattern]), start, block.length)
+            if not driver.fill_range(queue, buffer, bytes([pattern]), start, block.length):
+                self._link.write(block, 0, np.broadcast_to(np.uint8(pattern), block.length))

@@ -43,9 +43,10 @@ launch = _cl.enqueue_nd_range_kernel
 # `Kernel.set_arg` finds out that it holds bytes by catching four C++ exceptions, which takes 10 µs.
 set_bytes = _cl.Kernel._set_arg_buf
 
-# NVIDIA silently cuts the count of a fill, and the buffer offset of an image copy, to 32 bits.
-SAFE_BYTES = 1 << 31
+# NVIDIA keeps positions in a fill, and the buffer offset of an image copy, in 32 bits.
+SAFE_BYTES = 1 << 30
 
+_PATTERN_SIZES = frozenset((1, 2, 4, 8, 16, 32, 64, 128))
 _SHORT_FILL = 4096
 _LONG_PATTERN = 16
 _MEMORY_CODES = (
@@ -73,15 +74,16 @@ def translate(error: cl.Error, allocating: bool = False) -> Error:
 
 def fill_range(
     queue: cl.CommandQueue, buffer: Any, pattern: bytes, start: int, nbytes: int
-) -> None:
-    """`start` and `nbytes` are multiples of the pattern's size, which is a power of two."""
-    if nbytes <= _SHORT_FILL:
-        fill_buffer(queue, buffer, pattern, start, nbytes)
-        return
-    # Drivers write one pattern at a time, so a longer one is faster.
-    pattern *= max(1, gcd(_LONG_PATTERN, start, nbytes) // len(pattern))
-    for done in range(0, nbytes, SAFE_BYTES):
-        fill_buffer(queue, buffer, pattern, start + done, min(SAFE_BYTES, nbytes - done))
+) -> bool:
+    """Repeat `pattern` over the range. False, with nothing done, if a driver cannot be trusted to."""
+    if len(pattern) not in _PATTERN_SIZES or start % len(pattern):
+        return False
+    if nbytes > _SHORT_FILL:  # drivers write one pattern at a time, so a longer one is faster
+        pattern *= max(1, gcd(_LONG_PATTERN, start, nbytes) // len(pattern))
+    if start + nbytes > SAFE_BYTES * min(len(pattern), _LONG_PATTERN):
+        return False
+    fill_buffer(queue, buffer, pattern, start, nbytes)
+    return True
 
 
 def build(program: Any, options: str, device: cl.Device) -> None:

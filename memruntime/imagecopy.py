@@ -185,7 +185,7 @@ class ImageCopier:
     ) -> None:
         """Through a small buffer of its own, since pooled scratch could lie just as far in."""
         queue, row_bytes = self._queue, rect.width * picture.format.stored_texel_bytes
-        step = min(rect.height, max(1, driver.SAFE_BYTES // 256 // row_bytes)) * row_bytes
+        step = min(rect.height, max(1, driver.SAFE_BYTES // 128 // row_bytes)) * row_bytes
         near = driver.create_buffer(queue.context, cl.mem_flags.READ_WRITE, step)
         for done in range(0, row_bytes * rect.height, step):
             nbytes = min(step, row_bytes * rect.height - done)

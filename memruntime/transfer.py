@@ -29,8 +29,6 @@ from memruntime.windows import Window, single_channel, window_of
 if TYPE_CHECKING:
     from memruntime.allocator import Allocator
 
-_PATTERN_SIZES = (1, 2, 4, 8, 16, 32, 64, 128)  # what clEnqueueFillBuffer takes
-
 
 def upload(target: View, array: Array) -> None:
     allocator, layout = target.storage.allocator, target.layout
@@ -174,8 +172,6 @@ def fill(target: View, value: Array) -> None:
     """`value` is 0-d, of the view's dtype."""
     allocator, layout = target.storage.allocator, target.layout
     queue, pattern = allocator.device.queue, value.tobytes()
-    if len(pattern) not in _PATTERN_SIZES and pattern.count(pattern[:1]) == len(pattern):
-        pattern = pattern[:1]
     with Access(target, REPLACE) as access:
         if access.mirror is not None:
             window = window_of(access.mirror, layout)
@@ -186,17 +182,16 @@ def fill(target: View, value: Array) -> None:
                 and allocator.images.fill(access.mirror, window.rect, value)
             ):
                 return
-        elif layout.stop - layout.start == layout.nbytes and len(pattern) in _PATTERN_SIZES:
+        elif layout.stop - layout.start == layout.nbytes:
             buffer, start = locate(access.block)
-            start += layout.start
-            if start % len(pattern) == 0:
-                driver.fill_range(queue, buffer, pattern, start, layout.nbytes)
+            is_odd_zero = len(pattern) & len(pattern) - 1 and not any(pattern)  # as in a struct
+            shortest = pattern[:1] if is_odd_zero else pattern
+            if driver.fill_range(queue, buffer, shortest, start + layout.start, layout.nbytes):
                 return
         with allocator.scratch(value.nbytes) as scratch:
-            if value.nbytes in _PATTERN_SIZES:  # unlike an upload, this does not wait for the queue
-                buffer, start = locate(scratch)
-                driver.fill_buffer(queue, buffer, value.tobytes(), start, value.nbytes)
-            else:
+            buffer, start = locate(scratch)
+            # Unlike an upload, a fill does not wait for the queue.
+            if not driver.fill_range(queue, buffer, pattern, start, value.nbytes):
                 allocator.runtime.link.write(scratch, 0, as_raw(value))
             _load(allocator, access, layout, scratch, layout.dense(()).broadcast_to(layout.shape))
 

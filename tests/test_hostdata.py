@@ -235,11 +235,17 @@ def test_far_offsets_take_a_detour(fresh, monkeypatch):
         starts.append(start)
         return enqueue(queue, buffer, image, start, *rest)
 
+    def near_fill(queue, buffer, pattern, start, nbytes, enqueue=driver.fill_buffer):
+        assert start + nbytes <= 4096
+        return enqueue(queue, buffer, pattern, start, nbytes)
+
     manager, data, starts = fresh(paths="short_offsets=1"), bits((30, 25, 4)), []
     storage = manager.allocator().alloc(4000 + data.nbytes)
     buffer, texture = (storage.view(data.shape, "f4", scope, 4000) for scope in ("global", TEXTURE))
     monkeypatch.setattr(driver, "SAFE_BYTES", 4096)
     monkeypatch.setattr(driver, "buffer_to_image", checked)
+    monkeypatch.setattr(driver, "_LONG_PATTERN", 1)
+    monkeypatch.setattr(driver, "fill_buffer", near_fill)
     buffer.fill(2)[1:].copy_from(data[1:])
     data[0] = 2
     assert_same(texture.copy_from(buffer.copy()).copy("global"), data)
