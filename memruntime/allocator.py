@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 
 POOLS: dict[str, type[Pool]] = {"pooled": PooledPool, "naive": Pool}
 
+_new = object.__new__
 _PLANS_KEPT = 1024
 _ImagePlan = tuple[Layout, Format, Rect, Request]  # holding the layout keeps its id unique
 
@@ -104,8 +105,12 @@ class Allocator:
         elif type(shape) is not int:
             shape = integer(shape, "without a dtype, the size in bytes")
         block = self.take(shape)
-        block.name = name
-        return Storage(self, shape, block)
+        if name is not None:
+            block.name = name
+        storage = _new(Storage)  # a call of `__init__` would be a tenth of a warm allocation
+        storage._block, storage._tracker = block, None
+        storage.allocator, storage.nbytes = self, shape
+        return storage
 
     def __call__(self, nbytes: int) -> Any:
         """What pyopencl's `allocator=` calls: a `cl.Buffer` whose memory returns when it dies."""
