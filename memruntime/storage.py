@@ -69,6 +69,12 @@ class Storage:
                 f"needs {layout.stop} bytes, past the end of this Storage of {self.nbytes}; "
                 "allocate more, or shrink the view"
             )
+        if layout.scope != GLOBAL and not (
+            layout.contiguous and layout.offset % layout.dtype.itemsize == 0
+        ):
+            raise ArgumentError(
+                "a new texture view is dense and aligned; make one, and then slice it"
+            )
         claim = None
         try:
             if layout.scope != GLOBAL:

@@ -30,6 +30,7 @@ DATA = np.arange(24, dtype="f4").reshape(2, 3, 4)
         (lambda t: t.storage.view((2, 2), "f4", TEXTURE, 0, True), TypeError, "8 or 16-bit"),
         (lambda t: t.storage.view((2, 2), "u1", normalized=True), ValueError, "for textures"),
         (lambda t: t.copy_from(DATA.astype("i4")), TypeError, "int32 into dtype float32"),
+        (lambda t: t.storage.view_as(mr.Layout((4, 6), "f4", TEXTURE).T), ValueError, "dense"),
         (lambda t: t.copy_from(DATA.T), ValueError, "flat=True"),
         (lambda t: t.copy_from(DATA[1:], flat=True), ValueError, "12 and 24 elements"),
         (lambda t: mr.copy(np.empty((1, 3, 4), "f4"), t), ValueError, "24 and 12 elements"),
