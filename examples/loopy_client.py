@@ -4,6 +4,8 @@ Any library that takes pyopencl's `allocator=` works the same way. To see where 
 `memruntime stats --run examples/loopy_client.py`.
 """
 
+import gc
+
 import loopy as lp
 import numpy as np
 import pyopencl.array as cl_array
@@ -43,6 +45,7 @@ def main() -> None:
             expected = np.convolve(host, [0.25, 0.5, 0.25], "valid")
             np.testing.assert_allclose(twice.get(), expected, rtol=1e-6)
         del signal, twice, event  # the event keeps the temporary alive
+        gc.collect()  # a first build can leave that call's arguments in a cycle
         stats = allocator.stats()
     print(
         f"loopy agrees with NumPy: {stats.allocations} allocations, "
