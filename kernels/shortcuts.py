@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyopencl as cl
 
 from memruntime import driver
@@ -18,6 +19,8 @@ from memruntime.tensor import BufferView, Tensor
 # Does the whole of a run, given the output's block and each input's block or lone image.
 Repeat = Callable[[Block, list[Any]], object]
 
+Key = tuple[Any, ...]  # the kernel, its arguments, and the id of each input's layout
+
 MOST_INPUTS = 3
 _KEPT = 256
 
@@ -28,9 +31,9 @@ class _Shortcut(NamedTuple):
     layouts: list[Layout]  # holding them keeps their ids unique
 
 
-def key_of(kernel: object, inputs: list[Any], *arguments: Any) -> Hashable | None:
+def key_of(kernel: object, inputs: list[Any], *arguments: Any) -> Key | None:
     """None unless the call has a few tensors as its inputs, and arguments that can be hashed."""
-    key: tuple[Any, ...] = kernel, arguments
+    key: Key = kernel, arguments
     for each in inputs:
         if not isinstance(each, Tensor):
             return None
@@ -43,17 +46,24 @@ def key_of(kernel: object, inputs: list[Any], *arguments: Any) -> Hashable | Non
 
 
 def remember(
-    allocator: Allocator, key: Hashable, repeat: Repeat, inputs: Sequence[Any], output: Any
+    allocator: Allocator, key: Key, repeat: Repeat, inputs: Sequence[Any], output: Any
 ) -> None:
     if len(allocator.shortcuts) > _KEPT:
         allocator.shortcuts.clear()
-    if not output.layout.offset:
+    if not output.layout.offset and _is_constant(key[1]):
         allocator.shortcuts[key] = _Shortcut(
             repeat, output.layout, [each.layout for each in inputs]
         )
 
 
-def take(key: Hashable, inputs: list[Tensor], out: Any) -> Tensor | None:
+def _is_constant(value: object) -> bool:
+    """A PyTorch tensor can be hashed too, but may hold other numbers at the next call."""
+    if isinstance(value, tuple):
+        return all(map(_is_constant, value))
+    return value is None or isinstance(value, (int, float, str, type, np.dtype, np.number))
+
+
+def take(key: Key, inputs: list[Tensor], out: Any) -> Tensor | None:
     """The call's result, or None if it has to go the whole way."""
     allocator = inputs[0].storage.allocator
     shortcut, device = allocator.shortcuts.get(key), allocator.device

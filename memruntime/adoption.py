@@ -9,12 +9,13 @@ import pyopencl as cl
 
 from memruntime.allocator import Allocator
 from memruntime.allocators.blocks import Block, Slab
-from memruntime.coherence import Exposure, Mirror, Tracker
+from memruntime.coherence import Exposure, Tracker
 from memruntime.errors import ArgumentError, ArgumentTypeError
 from memruntime.exports import check_queue
 from memruntime.imagekernels import Rect
 from memruntime.layout import Layout
 from memruntime.memory import Memory
+from memruntime.mirrors import Mirror
 from memruntime.scopes import TEXTURE_SCOPES
 from memruntime.storage import Storage
 from memruntime.tensor import Tensor

@@ -17,7 +17,7 @@ from memruntime.allocators.history import Recorder
 from memruntime.allocators.pool import Pool
 from memruntime.allocators.pooled import PooledPool
 from memruntime.allocators.stats import Stats
-from memruntime.coherence import Claim, Mirror, Tracker, image_request
+from memruntime.coherence import Tracker
 from memruntime.debug import GUARD_BYTES, Debugger, calling_line
 from memruntime.errors import ArgumentError, StateError
 from memruntime.formats import Format
@@ -26,6 +26,7 @@ from memruntime.imagekernels import Rect
 from memruntime.layout import Layout, layout_of
 from memruntime.leases import leased, release_unmapped
 from memruntime.memory import handle_of
+from memruntime.mirrors import Claim, Mirror, image_request
 from memruntime.runtime import Runtime
 from memruntime.scopes import GLOBAL
 from memruntime.storage import Storage

@@ -72,9 +72,9 @@ class Link:
         self, block: Block, offset: int, shared: Array, array: Array, inward: bool
     ) -> None:
         streamer = self._streamer
+        huge = array.nbytes >= 2 * streamer.from_bytes  # below that, threads alone do as well
         if (
-            array.nbytes
-            >= 2 * streamer.from_bytes  # threads do better than one `memcpy` up to here
+            huge
             and array.flags.c_contiguous
             and not np.may_share_memory(array, shared)
             and streamer.takes(array.nbytes)

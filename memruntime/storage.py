@@ -10,10 +10,11 @@ from numpy.typing import DTypeLike
 
 from memruntime import driver
 from memruntime.allocators.blocks import Block
-from memruntime.coherence import Claim, Mirror, Tracker
+from memruntime.coherence import Tracker
 from memruntime.errors import ArgumentError, StateError
 from memruntime.formats import Format
 from memruntime.layout import Layout, layout_of
+from memruntime.mirrors import Claim, Mirror
 from memruntime.scopes import GLOBAL
 from memruntime.strides import ShapeLike
 

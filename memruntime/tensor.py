@@ -11,10 +11,10 @@ import pyopencl as cl
 from numpy.typing import DTypeLike
 
 from memruntime import copying, exports
-from memruntime.coherence import Claim
 from memruntime.dtypes import Array, DType, as_bytes
 from memruntime.errors import ArgumentError, ArgumentTypeError, Error
 from memruntime.layout import Layout
+from memruntime.mirrors import Claim
 from memruntime.scopes import GLOBAL
 from memruntime.storage import Storage, View
 from memruntime.strides import Shape

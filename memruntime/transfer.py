@@ -14,13 +14,13 @@ import numpy as np
 
 from memruntime import driver
 from memruntime.allocators.blocks import Block
-from memruntime.coherence import Mirror
 from memruntime.dtypes import BYTE, Array
 from memruntime.errors import OutOfMemoryError
 from memruntime.hostdata import as_raw
 from memruntime.imagekernels import Planes
 from memruntime.layout import Layout, share_bytes
 from memruntime.memory import locate
+from memruntime.mirrors import Mirror
 from memruntime.regions import over_bytes, read_region, write_region
 from memruntime.storage import READ, REPLACE, Access, View
 from memruntime.strided import copy_regions

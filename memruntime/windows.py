@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from memruntime.coherence import Mirror
 from memruntime.imagekernels import Rect
 from memruntime.layout import Layout
+from memruntime.mirrors import Mirror
 from memruntime.strides import merged_axes, reach
 
 

@@ -197,3 +197,16 @@ def test_a_scale_that_is_no_row_of_numbers_is_refused(manager, scale):
 def test_resize_spreads_nothing_from_a_tap_with_no_weight(manager):
     depth = np.array([[1, np.inf], [np.nan, 4]], "f4")
     np.testing.assert_array_equal(mr.resize(manager.asarray(depth), (2, 2)).numpy(), depth)
+
+
+def test_a_scale_that_changes_in_place_is_read_again(manager):
+    class Gain:
+        value = 2
+
+        def __array__(self, dtype=None, copy=None):
+            return np.array(self.value)
+
+    ones, gain = manager.asarray(np.ones(4, "f4")), Gain()
+    for value in (2, 3):
+        gain.value = value
+        assert mr.cast(ones, "f4", gain).numpy().tolist() == [value] * 4
