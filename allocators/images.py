@@ -1,9 +1,9 @@
 """Which idle images to keep. An image cannot be split, so it only serves its own shape again.
 
-Before the pool grows, idle images are evicted, oldest first, until all images together take at most
-twice the peak of the live ones. Evicted shapes are remembered. One that comes back belongs to a loop,
-so it evicts nothing and is spared from then on, until it has been away for twice as long as before or
-images pass a much higher ceiling.
+Before the pool grows, idle images are evicted, oldest first, until images and new or empty slabs
+together take at most twice the peak of the live images. Evicted shapes are remembered. One that comes
+back belongs to a loop, so it evicts nothing and is spared from then on, until it has been away for
+twice as long as before or images pass a much higher ceiling.
 """
 
 from __future__ import annotations
@@ -57,11 +57,16 @@ class ImageShelf:
         self._by_shape.setdefault(slab.image, {})[slab] = None
         return True
 
-    def make_room(self, size: int = 0, wanted: int = 0, shape: Hashable = None) -> list[Slab]:
-        """Evict what should go before the pool grows, by an image of `size` bytes or by a slab."""
+    def make_room(
+        self, slab_bytes: int, size: int = 0, wanted: int = 0, shape: Hashable = None
+    ) -> list[Slab]:
+        """Evict what should go before the pool grows, by a slab or by an image of `size` bytes.
+
+        `slab_bytes` counts new and empty slabs. They never push out the images of a loop.
+        """
         peak = max(self._peak_live_bytes, self._live_bytes + wanted)
         ceiling = LOOP_HEADROOM * peak + LOOP_GRACE_BYTES
-        budget = ceiling if shape in self._evicted else HEADROOM * peak + GRACE_BYTES
+        budget = ceiling if shape in self._evicted else HEADROOM * peak + GRACE_BYTES - slab_bytes
         excess = self._held_bytes + size - budget
         victims = []
         for slab, since in self.idle.items():

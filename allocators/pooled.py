@@ -42,7 +42,7 @@ class PooledPool(Pool):
         start = self._holes.best_fit(size)
         if start is None:
             self._release_empty_slabs()
-            self._release_all(self._shelf.make_room())
+            self._release_all(self._shelf.make_room(size))
             start = self._grow(charged, size)
         elif start in self._empty and self._is_worth_sparing(self._empty[start], size):
             with contextlib.suppress(OutOfMemoryError):
@@ -70,7 +70,8 @@ class PooledPool(Pool):
     def _place_image(self, wanted: int, size: int, image: Hashable) -> Slab:
         slab = self._shelf.reuse(image, wanted)
         if slab is None:
-            self._release_all(self._shelf.make_room(size, wanted, image))
+            unused = sum(empty.size for empty in self._empty.values())
+            self._release_all(self._shelf.make_room(unused, size, wanted, image))
             slab = self._acquire(size, image)
             self._shelf.admit(slab, wanted)
         return slab

@@ -196,6 +196,25 @@ def test_photos_that_all_differ_are_evicted(channels):
     assert pool.peak_reserved <= 2 * pool.peak_requested + MIB
 
 
+def test_empty_slabs_and_idle_images_share_a_budget():
+    pool = PooledPool()
+    for step, height in enumerate(np.random.default_rng(0).integers(300, 3000, 300).tolist()):
+        photo = image(1000 + step, height)
+        pool.give(pool.take(photo if step % 5 else photo.length))
+    assert pool.peak_reserved <= 2 * pool.peak_requested + MIB
+
+
+def test_a_huge_empty_slab_does_not_keep_a_loop_of_images_cold():
+    pool = PooledPool()
+    pool.give(pool.take(4096 * MIB))
+    for turn in range(20):
+        if turn == 2:
+            warm = pool.driver_allocations
+        for shape in image(100, 900, 4), image(900, 100, 4):
+            pool.give(pool.take(shape))
+    assert pool.driver_allocations == warm
+
+
 @pytest.mark.parametrize("count", [2, 12])
 def test_shapes_that_come_back_stay_until_they_stop(count):
     pool = PooledPool()
