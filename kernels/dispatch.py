@@ -13,7 +13,7 @@ import pyopencl as cl
 from memruntime import driver
 from memruntime.allocators.blocks import Block
 from memruntime.compiler import Kernels
-from memruntime.device import Device
+from memruntime.device import Device, gpu_group
 from memruntime.dtypes import DType
 from memruntime.errors import DTypeError
 from memruntime.kernels.context import KernelContext
@@ -59,11 +59,6 @@ def c_type(dtype: DType, device: Device, user: str) -> str:
     if name == "double" and not device.cl.double_fp_config:
         raise DTypeError(f"{user}: {device.name} has no float64 arithmetic; use float32")
     return name
-
-
-def gpu_group(device: Device) -> int:
-    """The work-group size of the kernels for GPUs, or 0 where those for CPUs are used."""
-    return min(256, device.max_group) if device.paths.gpu_kernels else 0
 
 
 def launch(

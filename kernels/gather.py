@@ -15,8 +15,9 @@ from typing import Any
 
 from memruntime.allocators.blocks import Block
 from memruntime.allocators.pool import round_up
+from memruntime.device import gpu_group
 from memruntime.kernels.context import KernelContext
-from memruntime.kernels.dispatch import enqueue, gpu_group, translated
+from memruntime.kernels.dispatch import enqueue, translated
 from memruntime.scopes import GLOBAL
 from memruntime.storage import BUFFER, UPDATE, Access
 from memruntime.strided import UNIT_TYPES

@@ -7,12 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
+from memruntime.device import gpu_group
 from memruntime.dtypes import Array
 from memruntime.errors import ArgumentError, DTypeError
 from memruntime.imagekernels import Planes
 from memruntime.kernels.batch import Spec
 from memruntime.kernels.context import KernelContext
-from memruntime.kernels.dispatch import Function, gpu_group, launch, translated
+from memruntime.kernels.dispatch import Function, launch, translated
 from memruntime.kernels.protocol import Kernel, Requirements, only_input
 from memruntime.kernels.staging import as_buffer, filled, scratch_for
 from memruntime.layout import Layout, layout_of

@@ -13,7 +13,7 @@ from memruntime.kernels import shortcuts
 from memruntime.kernels.batch import Batch, Operand, Spec, allocate, layouts, samples
 from memruntime.kernels.checker import check_kernel
 from memruntime.kernels.context import KernelContext
-from memruntime.layout import Layout, layout_of, share_bytes
+from memruntime.layout import Layout, is_dense, layout_of, share_bytes
 from memruntime.tensor import Tensor
 
 
@@ -109,10 +109,6 @@ class Kernel:
 
 def as_list(values: Any) -> list[Any]:
     return list(values) if isinstance(values, (list, tuple)) else [values]
-
-
-def is_dense(layout: Layout) -> bool:
-    return layout.contiguous and layout.offset % layout.dtype.itemsize == 0
 
 
 def only_input(kernel: Kernel, inputs: list[Spec]) -> Spec:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from memruntime.kernels.context import KernelContext
-from memruntime.kernels.protocol import is_dense
-from memruntime.layout import Layout, layout_of
+from memruntime.layout import Layout, is_dense, layout_of
 from memruntime.scopes import GLOBAL
 from memruntime.tensor import Tensor
 

@@ -9,6 +9,7 @@ import numpy as np
 import pyopencl as cl
 
 from memruntime import copying, driver
+from memruntime.allocators.pool import round_up
 from memruntime.dtypes import BYTE, Array, as_bytes
 from memruntime.hostdata import as_raw
 from memruntime.memory import locate
@@ -83,7 +84,7 @@ class Transit:
                 and not host.is_pinned(data)
             ):
                 starts[id] = total
-                total += data.nbytes + -data.nbytes % 64
+                total += round_up(data.nbytes, 64)
         if len(starts) < 2 or total < paths.large_bytes:
             return
         # Few distinct sizes, so that changing photos do not keep growing the pool.

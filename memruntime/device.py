@@ -84,6 +84,11 @@ class Device:
         return width <= self.max_extent[0] and height <= self.max_extent[1]
 
 
+def gpu_group(device: Device) -> int:
+    """The work-group size of the kernels for GPUs, or 0 where those for CPUs are used."""
+    return min(256, device.max_group) if device.paths.gpu_kernels else 0
+
+
 def join_queues(waiting: cl.CommandQueue, working: cl.CommandQueue) -> None:
     """Make what comes next on one queue wait for all that is on the other."""
     marker = driver.marker(working)

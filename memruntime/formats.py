@@ -31,6 +31,11 @@ _TYPES = {
 _ORDERS = {1: cl.channel_order.R, 2: cl.channel_order.RG, 4: cl.channel_order.RGBA}
 
 
+def access_suffix(dtype: DType, normalized: bool) -> str:
+    """The suffix of the `read_image` and `write_image` calls that fit."""
+    return "f" if normalized or dtype.kind == "f" else "i" if dtype.kind == "i" else "ui"
+
+
 @dataclass(frozen=True, eq=False)
 class Format:
     """`channels` are what the caller sees, and `stored` what the image has."""
@@ -45,7 +50,7 @@ class Format:
     stored_texel_bytes: int
     padded: bool
     one: int  # the bits that a kernel reads as 1, for a missing alpha
-    access: str  # the suffix of the `read_image` and `write_image` calls that fit
+    access: str  # see `access_suffix`
 
     @classmethod
     def of(cls, dtype: DType, normalized: bool, channels: int, stored: int) -> Format:
@@ -61,7 +66,7 @@ class Format:
             stored_texel_bytes=stored * dtype.itemsize,
             padded=stored != channels,
             one=int(one.view(raw_dtype(dtype.itemsize))),
-            access="f" if normalized else {"f": "f", "i": "i", "u": "ui"}[dtype.kind],
+            access=access_suffix(dtype, normalized),
         )
 
     def pad(self, data: Array) -> Array:

@@ -11,6 +11,7 @@ import pyopencl as cl
 
 from memruntime import driver
 from memruntime.allocators.blocks import Block
+from memruntime.allocators.pool import round_up
 from memruntime.device import Device
 from memruntime.dtypes import BYTE, Array, as_bytes
 from memruntime.errors import OutOfMemoryError
@@ -144,7 +145,7 @@ class ImageCopier:
     def _scratch_size(self, nbytes: int) -> int:
         """Few distinct sizes, so that a stream of photos does not keep growing the pool."""
         step = max(1, self._paths.band_bytes // 3)
-        return nbytes if nbytes < step else -(-nbytes // step) * step
+        return nbytes if nbytes < step else round_up(nbytes, step)
 
     def _move(
         self, picture: Picture, rect: Rect, dense: tuple[Any, int], wide: Block | None, inward: bool

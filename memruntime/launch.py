@@ -239,11 +239,10 @@ class Launcher:
 
 
 def _are_one_buffer(use: _Use, parameter: Parameter, view: View) -> bool:
-    """The same elements in the same order, as in an in-place call. They then share a handle."""
+    """Whether two views of one Storage are the same elements in order, and so share a handle."""
     first, second = use.view.layout, view.layout
     return (
         parameter.kind == use.parameters[0].kind == POINTER
-        and use.view.storage._shares_memory_with(view.storage)
         and (first.offset, first.nbytes) == (second.offset, second.nbytes)
         and ((first.contiguous and second.contiguous) or first == second)
     )

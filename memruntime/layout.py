@@ -252,6 +252,10 @@ def layout_of(shape: Any, dtype: Any, scope: str = GLOBAL, *rest: Any) -> Layout
         return Layout(shape, dtype, scope, *rest)
 
 
+def is_dense(layout: Layout) -> bool:
+    return layout.contiguous and layout.offset % layout.dtype.itemsize == 0
+
+
 def share_bytes(first: Layout, second: Layout) -> bool:
     """Whether two views of one Storage have a byte in common. True if that is too hard to tell."""
     if first.start >= second.stop or second.start >= first.stop or not first.size * second.size:

@@ -12,6 +12,7 @@ import pyopencl as cl
 from memruntime.cltypes import CLType, TypeFinder
 from memruntime.dtypes import DType
 from memruntime.errors import ArgumentError, ArgumentTypeError, DTypeError
+from memruntime.formats import access_suffix
 from memruntime.layout import Layout
 from memruntime.scopes import GLOBAL
 from memruntime.sourcetext import SourceText
@@ -19,7 +20,6 @@ from memruntime.sourcetext import SourceText
 SCALAR, POINTER, IMAGE, OTHER = range(4)
 
 _IMAGE_TYPE = re.compile(r"\bimage[123]d\w*_t\b")
-_READS_AS = {"f": "read_imagef", "i": "read_imagei", "ui": "read_imageui"}
 
 
 class Parameter:
@@ -149,15 +149,14 @@ class Parameter:
             raise ArgumentError(
                 f"{self.label} got an empty texture, which has no image; skip the launch"
             )
-        kind = layout.dtype.kind
-        fitting = "f" if layout.normalized or kind == "f" else "i" if kind == "i" else "ui"
+        fitting = access_suffix(layout.dtype, layout.normalized)
         if self._calls and fitting not in self._calls:
             used = " and ".join(sorted(f"image{suffix}" for suffix in self._calls))
             can_normalize = "f" in self._calls and layout.dtype.itemsize <= 2
             raise DTypeError(
                 f"{self.label} is read or written with {used} calls, which OpenCL leaves undefined "
                 f"for a {'normalized ' * layout.normalized}{layout.dtype} texture; use "
-                f"{_READS_AS[fitting]} and its write{', or pass normalized=True' * can_normalize}"
+                f"read_image{fitting} and its write{', or pass normalized=True' * can_normalize}"
             )
 
 

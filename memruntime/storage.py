@@ -13,7 +13,7 @@ from memruntime.allocators.blocks import Block
 from memruntime.coherence import Tracker
 from memruntime.errors import ArgumentError, StateError
 from memruntime.formats import Format
-from memruntime.layout import Layout, layout_of
+from memruntime.layout import Layout, is_dense, layout_of
 from memruntime.mirrors import Claim, Mirror
 from memruntime.scopes import GLOBAL
 from memruntime.strides import ShapeLike
@@ -70,9 +70,7 @@ class Storage:
                 f"needs {layout.stop} bytes, past the end of this Storage of {self.nbytes}; "
                 "allocate more, or shrink the view"
             )
-        if layout.scope != GLOBAL and not (
-            layout.contiguous and layout.offset % layout.dtype.itemsize == 0
-        ):
+        if layout.scope != GLOBAL and not is_dense(layout):
             raise ArgumentError(
                 "a new texture view is dense and aligned; make one, and then slice it"
             )

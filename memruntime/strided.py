@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from memruntime import driver
 from memruntime.allocators.blocks import Block
-from memruntime.device import Device
+from memruntime.device import Device, gpu_group
 from memruntime.layout import Layout
 from memruntime.memory import locate
 from memruntime.strides import Shape, merged_axes
@@ -51,7 +51,7 @@ def copy_regions(device: Device, target: Block, to: Layout, source: Block, of: L
             of.strides,
             to.dtype.itemsize,
             gcd(16, target_start, source_start),
-            min(256, device.max_group) if device.paths.gpu_kernels else 0,
+            gpu_group(device),
         )
         target_start += plan.target_shift
         source_start += plan.source_shift
