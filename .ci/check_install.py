@@ -6,11 +6,9 @@ from pathlib import Path
 
 checkout = Path(sys.argv[1])
 wanted = {"memruntime/py.typed"}
-for folder in "memruntime", "allocators", "kernels", "tools":
-    prefix = "" if folder == "memruntime" else "memruntime/"
-    for pattern in "*.py", "*.cl":
-        for file in (checkout / folder).rglob(pattern):
-            wanted.add(prefix + file.relative_to(checkout).as_posix())
+for pattern in "*.py", "*.cl":
+    for file in (checkout / "memruntime").rglob(pattern):
+        wanted.add(file.relative_to(checkout).as_posix())
 
 installed = {
     file.as_posix()

@@ -6,8 +6,8 @@ Oclgrind checks accesses against the bounds of a whole buffer, so it sees no ove
 import runpy
 import sys
 
-from memruntime.allocator import POOLS
 from memruntime.allocators.pool import Pool
+from memruntime.storage.allocator import POOLS
 
 
 class ExactPool(Pool):

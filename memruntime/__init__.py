@@ -5,10 +5,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from memruntime.allocator import Allocator
 from memruntime.allocators.stats import Stats
-from memruntime.copying import copy
-from memruntime.discovery import devices
+from memruntime.device.discovery import devices
 from memruntime.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -25,42 +23,44 @@ from memruntime.errors import (
     OutOfMemoryError,
     StateError,
 )
-from memruntime.layout import Layout
+from memruntime.layout.layout import Layout
+from memruntime.layout.scopes import SCOPES, TEXTURE_SCOPES
 from memruntime.manager import LeakWarning, MemoryManager, default_manager
-from memruntime.scopes import SCOPES, TEXTURE_SCOPES
-from memruntime.storage import Storage
+from memruntime.storage.allocator import Allocator
+from memruntime.storage.storage import Storage
 from memruntime.tensor import BufferView, Tensor, TextureView
+from memruntime.transfer.copying import copy
 
 if TYPE_CHECKING:
     from memruntime.kernels.batch import Batch
-    from memruntime.kernels.cast import cast
     from memruntime.kernels.checker import check_kernel
-    from memruntime.kernels.compiled import CompiledGraph
-    from memruntime.kernels.concat import concat
     from memruntime.kernels.context import KernelContext
-    from memruntime.kernels.graph import Graph
-    from memruntime.kernels.packing import pack, unpack
-    from memruntime.kernels.pending import PendingRun
+    from memruntime.kernels.graph.compiled import CompiledGraph
+    from memruntime.kernels.graph.graph import Graph
+    from memruntime.kernels.graph.pending import PendingRun
+    from memruntime.kernels.ops.cast import cast
+    from memruntime.kernels.ops.concat import concat
+    from memruntime.kernels.ops.packing import pack, unpack
+    from memruntime.kernels.ops.resize import resize
     from memruntime.kernels.protocol import Kernel, Requirements
-    from memruntime.kernels.resize import resize
-    from memruntime.program import Program
+    from memruntime.launch.program import Program
 
 # Loaded at first use, to keep the import quick.
 _LAZY = {
     "Batch": "memruntime.kernels.batch",
-    "CompiledGraph": "memruntime.kernels.compiled",
-    "Graph": "memruntime.kernels.graph",
+    "CompiledGraph": "memruntime.kernels.graph.compiled",
+    "Graph": "memruntime.kernels.graph.graph",
     "Kernel": "memruntime.kernels.protocol",
     "KernelContext": "memruntime.kernels.context",
-    "PendingRun": "memruntime.kernels.pending",
-    "Program": "memruntime.program",
+    "PendingRun": "memruntime.kernels.graph.pending",
+    "Program": "memruntime.launch.program",
     "Requirements": "memruntime.kernels.protocol",
-    "cast": "memruntime.kernels.cast",
+    "cast": "memruntime.kernels.ops.cast",
     "check_kernel": "memruntime.kernels.checker",
-    "concat": "memruntime.kernels.concat",
-    "pack": "memruntime.kernels.packing",
-    "resize": "memruntime.kernels.resize",
-    "unpack": "memruntime.kernels.packing",
+    "concat": "memruntime.kernels.ops.concat",
+    "pack": "memruntime.kernels.ops.packing",
+    "resize": "memruntime.kernels.ops.resize",
+    "unpack": "memruntime.kernels.ops.packing",
 }
 
 __all__ = [

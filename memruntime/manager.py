@@ -13,23 +13,25 @@ import numpy as np
 import pyopencl as cl
 from numpy.typing import DTypeLike
 
-from memruntime import adoption, driver, forking
-from memruntime.allocator import Allocator
-from memruntime.device import Device, Traffic
-from memruntime.discovery import DeviceLike
-from memruntime.dtypes import Array, DType, device_dtype
+from memruntime.device import driver
+from memruntime.device.device import Device, Traffic
+from memruntime.device.discovery import DeviceLike
+from memruntime.device.paths import Paths
 from memruntime.errors import ArgumentError, DTypeError
-from memruntime.hostdata import as_source
-from memruntime.layout import Layout, cached_layout, layout_of
-from memruntime.paths import Paths
-from memruntime.runtime import Runtime
-from memruntime.scopes import GLOBAL
-from memruntime.storage import Storage
-from memruntime.strides import Shape, ShapeLike, integer
+from memruntime.host import forking
+from memruntime.host.arrays import as_source
+from memruntime.interop import adoption
+from memruntime.layout.dtypes import Array, DType, device_dtype
+from memruntime.layout.layout import Layout, cached_layout, layout_of
+from memruntime.layout.scopes import GLOBAL
+from memruntime.layout.strides import Shape, ShapeLike, integer
+from memruntime.storage.allocator import Allocator
+from memruntime.storage.runtime import Runtime
+from memruntime.storage.storage import Storage
 from memruntime.tensor import BufferView, Tensor, make_view
 
 if TYPE_CHECKING:
-    from memruntime.program import Program
+    from memruntime.launch.program import Program
 
 
 class MemoryManager:
@@ -199,7 +201,7 @@ class MemoryManager:
         return self._runtime.host.empty(layout.shape, layout.dtype)
 
     def compile(self, source: str, options: str | Sequence[str] = ()) -> Program:
-        from memruntime.program import Program
+        from memruntime.launch.program import Program
 
         return Program(self._runtime, source, options)
 

@@ -10,14 +10,15 @@ import numpy as np
 import pyopencl as cl
 from numpy.typing import DTypeLike
 
-from memruntime import copying, exports
-from memruntime.dtypes import Array, DType, as_bytes
 from memruntime.errors import ArgumentError, ArgumentTypeError, Error
-from memruntime.layout import Layout
-from memruntime.mirrors import Claim
-from memruntime.scopes import GLOBAL
-from memruntime.storage import Storage, View
-from memruntime.strides import Shape
+from memruntime.interop import exports
+from memruntime.layout.dtypes import Array, DType, as_bytes
+from memruntime.layout.layout import Layout
+from memruntime.layout.scopes import GLOBAL
+from memruntime.layout.strides import Shape
+from memruntime.storage.mirrors import Claim
+from memruntime.storage.storage import Storage, View
+from memruntime.transfer import copying
 
 if TYPE_CHECKING:
     import pyopencl.array

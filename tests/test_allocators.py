@@ -7,7 +7,7 @@ import pytest
 from oracle import TEXTURE, assert_same, random_bits
 
 import memruntime as mr
-from memruntime import debug
+from memruntime.storage import debug
 
 MIB = 1 << 20
 KINDS = ["pooled", "naive"]

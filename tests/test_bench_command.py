@@ -8,9 +8,9 @@ import pytest
 from click.testing import CliRunner
 
 import memruntime as mr
-from memruntime.tools.benchmarks import catalog, peers, targets, workbench
-from memruntime.tools.benchmarks.loads import GIB, vector
-from memruntime.tools.benchmarks.rows import Contest, Row, Way
+from memruntime.tools.bench import catalog, peers, targets, workbench
+from memruntime.tools.bench.loads import GIB, vector
+from memruntime.tools.bench.rows import Contest, Row, Way
 from memruntime.tools.cli import main
 
 QUICK = ("--max-size", "16KiB", "--seconds", "0")

@@ -15,7 +15,7 @@ from oracle import (
 )
 
 import memruntime as mr
-from memruntime.dtypes import TEXTURE_DTYPES
+from memruntime.layout.dtypes import TEXTURE_DTYPES
 
 SHAPE = (6, 9, 4)
 

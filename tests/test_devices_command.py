@@ -5,7 +5,7 @@ import pytest
 from click.testing import CliRunner
 
 import memruntime as mr
-from memruntime import discovery
+from memruntime.device import discovery
 from memruntime.tools import devices
 from memruntime.tools.cli import main
 

@@ -9,7 +9,7 @@ import pytest
 from oracle import TEXTURE, assert_same
 
 import memruntime as mr
-from memruntime import discovery
+from memruntime.device import discovery
 
 DATA = np.arange(24, dtype="f4").reshape(2, 3, 4)
 
@@ -105,7 +105,7 @@ def test_unknown_paths_are_refused():
 def test_the_import_and_a_first_round_trip_stay_light():
     script = """
 import sys, numpy as np, memruntime as mr
-from memruntime import driver
+from memruntime.device import driver
 driver.create_program = None
 manager, photo = mr.MemoryManager(paths=""), np.arange(90, dtype="u1").reshape(5, 6, 3)
 for scope in mr.SCOPES:

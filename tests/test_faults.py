@@ -14,7 +14,9 @@ import pytest
 from oracle import TEXTURE, assert_same, random_bits, read_by_kernel, write_by_kernel
 
 import memruntime as mr
-from memruntime import discovery, driver, imagecopy, link, workers
+from memruntime.device import discovery, driver
+from memruntime.host import workers
+from memruntime.transfer import imagecopy, link
 
 DRIVER_CALLS = [
     *("create_buffer", "create_image", "create_svm", "create_sub_buffer", "migrate"),

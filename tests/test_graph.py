@@ -5,7 +5,7 @@ import pytest
 from oracle import TEXTURE, assert_same, random_bits, random_values, write_by_kernel
 
 import memruntime as mr
-from memruntime import driver
+from memruntime.device import driver
 
 SHAPE = (8, 32)  # of float32, a multiple of every device's alignment
 NBYTES = 1024

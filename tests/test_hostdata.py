@@ -10,8 +10,8 @@ import pytest
 from oracle import TEXTURE, assert_same, random_bits, raw, read_by_kernel
 
 import memruntime as mr
-from memruntime import driver
-from memruntime.hostpool import host_budget
+from memruntime.device import driver
+from memruntime.storage.hostpool import host_budget
 
 PADDED = np.dtype([("a", "u1"), ("b", "f8"), ("c", "i2")], align=True)
 DTYPES = [

@@ -3,7 +3,7 @@ import pytest
 from oracle import TEXTURE, assert_same, random_bits, random_values, read_by_kernel
 
 import memruntime as mr
-from memruntime import driver
+from memruntime.device import driver
 
 SOURCE = """
 kernel void add(global const float *x, global float *y, float amount) {

@@ -18,7 +18,7 @@ from isolated import MIB, ROUNDS, SLOW_KERNEL
 from oracle import TEXTURE, assert_same, random_bits, read_by_kernel
 
 import memruntime as mr
-from memruntime import driver
+from memruntime.device import driver
 
 KINDS = ["pooled", "naive"]
 ADD = """

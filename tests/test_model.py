@@ -17,7 +17,7 @@ from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_a
 
 import memruntime as mr
 from memruntime.allocators.holes import Holes
-from memruntime.coherence import Tracker
+from memruntime.storage.coherence import Tracker
 
 SETTINGS = settings(
     max_examples=15,

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import memruntime as mr
-from memruntime.tools.benchmarks import pipeline
+from memruntime.tools.bench import pipeline
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "photo_pipeline.py"))
 PHOTOS = pipeline.make_photos(count=4, longest=30)

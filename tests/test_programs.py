@@ -7,8 +7,8 @@ import pytest
 from oracle import TEXTURE, assert_same, random_values, read_by_kernel, write_by_kernel
 
 import memruntime as mr
-from memruntime import compiler, driver
-from memruntime.grid import plan_grid
+from memruntime.device import compiler, driver
+from memruntime.launch.grid import plan_grid
 
 SOURCE = """
 #ifdef WIDE

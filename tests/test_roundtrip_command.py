@@ -7,9 +7,9 @@ import pytest
 from click.testing import CliRunner
 
 import memruntime as mr
-from memruntime.coherence import Tracker
+from memruntime.storage.coherence import Tracker
 from memruntime.tools.cli import main
-from memruntime.tools.roundtrip_checks import Mismatch, expect
+from memruntime.tools.roundtrip.checks import Mismatch, expect
 
 
 @pytest.fixture(autouse=True)

@@ -14,7 +14,7 @@ from memruntime.allocators.replay import replay
 from memruntime.allocators.snapshot import BlockState, SlabState
 from memruntime.allocators.traces import Trace, read_trace, write_trace
 from memruntime.tools.cli import main
-from memruntime.tools.stats_report import PARTS, slab_map
+from memruntime.tools.stats.report import PARTS, slab_map
 
 HEADER = "id,lower,upper,size\n"
 VERSION_1 = str(Path(__file__).parent / "data" / "snapshot-v1.json")

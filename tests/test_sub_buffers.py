@@ -9,7 +9,7 @@ import pytest
 from oracle import assert_same
 
 import memruntime as mr
-from memruntime import driver
+from memruntime.device import driver
 
 SUM = """
 kernel void sum(global float *out, global const float *a, global const float *b, int n) {

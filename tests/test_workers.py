@@ -6,7 +6,7 @@ import threading
 import numpy as np
 import pytest
 
-from memruntime import workers
+from memruntime.host import workers
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs processor affinity")

@@ -1,0 +1,74 @@
+"""Copies too large for a CPU's cache, on all its cores and with stores that bypass the cache.
+
+`memcpy` does that only for hundreds of megabytes, and on one core. The kernel is twice as fast, but
+has to be built, so it is used once enough has been copied the slow way to have paid for that.
+"""
+
+from __future__ import annotations
+
+import mmap
+import struct
+from pathlib import Path
+from typing import Any
+
+import pyopencl as cl
+
+from memruntime.device import driver
+from memruntime.device.compiler import Builtins, Kernels
+from memruntime.device.paths import Paths
+from memruntime.errors import BuildError
+from memruntime.layout.dtypes import BYTE, Array
+
+SOURCE = Path(__file__).with_suffix(".cl")
+
+_PLAN = struct.Struct("3q")
+_RUN = 256 << 10
+
+
+class Streamer:
+    def __init__(self, queue: cl.CommandQueue, builtins: Builtins, paths: Paths) -> None:
+        self.from_bytes: float = paths.stream_bytes if paths.streamed_copies else float("inf")
+        self._queue = queue
+        self._builtins = builtins
+        self._unpaid = paths.stream_after_bytes
+        self._kernels: Kernels | None = None
+
+    def takes(self, nbytes: int) -> bool:
+        """Whether to stream a copy of `from_bytes` or more."""
+        if self._kernels is None:
+            self._unpaid -= nbytes
+            try:
+                if self._unpaid < 0:
+                    self._kernels = self._builtins.get(SOURCE, "stream", f"-DRUN={_RUN}")
+            except BuildError:  # plain copies must work without a compiler
+                self.from_bytes = float("inf")
+        return self._kernels is not None
+
+    def copy(self, target: Any, to: int, source: Any, of: int, nbytes: int) -> cl.Event:
+        assert self._kernels is not None
+        plan = _PLAN.pack(of, to, nbytes)
+        return self._kernels.launch(
+            self._queue, (-(-nbytes // _RUN),), (1,), (source, target), plan
+        )
+
+    def exchange(self, buffer: Any, start: int, shared: Array, data: Array, inward: bool) -> None:
+        """Between host bytes and shared memory, which is both `shared` and `buffer` from `start`."""
+        # Intel's runtime would copy host memory that is not aligned, so the ends go by hand.
+        first = min(-data.ctypes.data % mmap.PAGESIZE, len(data))
+        last = len(data) - (len(data) - first) % mmap.PAGESIZE
+        target, source = (shared, data) if inward else (data, shared)
+        target[:first], target[last:] = source[:first], source[last:]
+        if first == last:
+            return
+        queue, flags = self._queue, cl.mem_flags
+        access = flags.READ_ONLY if inward else flags.READ_WRITE
+        host = driver.create_buffer(queue.context, access | flags.USE_HOST_PTR, 0, data[first:last])
+        try:
+            if inward:
+                self.copy(buffer, start + first, host, 0, last - first)
+            else:
+                self.copy(host, 0, buffer, start + first, last - first)
+                # Only a mapping makes it certain that the host's bytes are the buffer's.
+                driver.map_buffer(queue, host, cl.map_flags.READ, 0, (last - first,), BYTE)
+        finally:
+            queue.finish()

@@ -1,0 +1,1 @@
+"""The host's side: its arrays, threads, limits and forks."""

@@ -1,0 +1,1 @@
+"""Memory that is shared with other code: exports, adoption and DLPack."""

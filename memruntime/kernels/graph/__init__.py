@@ -1,0 +1,1 @@
+"""Graphs: instructions over ids, compiled once and run often."""

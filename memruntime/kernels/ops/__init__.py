@@ -1,0 +1,1 @@
+"""The built-in kernels, each beside its OpenCL source."""

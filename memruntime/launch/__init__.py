@@ -1,0 +1,1 @@
+"""The caller's own programs, and launches of their kernels."""

@@ -1,0 +1,55 @@
+"""Work sizes of a launch.
+
+PoCL compiles a kernel again for each work-group size, and left to itself picks a new one for almost
+every shape. So groups come from a short list, and a width that none divides is launched in two parts.
+"""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Any, NamedTuple
+
+from memruntime.errors import ArgumentError
+from memruntime.layout.strides import Shape, integers
+
+_WIDTHS = (1024, 64, 8, 1)
+_WORTH_SPLITTING = 4096  # work items
+
+
+class Part(NamedTuple):
+    global_size: Shape
+    local_size: Shape | None
+    offset: Shape | None = None
+
+
+def plan_grid(global_size: Any, local_size: Any, group_limit: int, splittable: bool) -> list[Part]:
+    """No parts if the range is empty. A `group_limit` of 0 leaves the choice to the driver."""
+    size = integers(global_size, "the global size")
+    if not 1 <= len(size) <= 3 or min(size) < 0 or prod(size) >= 1 << 62:
+        raise ArgumentError(f"the global size is 1 to 3 lengths of 0 or more, not {size}")
+    if not all(size):
+        return []
+    if local_size is not None:
+        local = integers(local_size, "the local size")
+        if len(local) != len(size) or any(
+            b < 1 or a % b for a, b in zip(size, local, strict=False)
+        ):
+            raise ArgumentError(
+                f"local size {local} must divide global size {size}, which is never rounded up; "
+                "round it yourself and check bounds in the kernel, or leave local_size out"
+            )
+        return [Part(size, local)]
+    if not group_limit:
+        return [Part(size, None)]
+    width, rest = size[0], size[1:]
+    ones, zeros = (1,) * len(rest), (0,) * len(rest)
+    widths = [candidate for candidate in _WIDTHS if candidate <= group_limit]
+    dividing = next(candidate for candidate in widths if width % candidate == 0)
+    wide = next((candidate for candidate in widths if width >= 16 * candidate), 1)
+    if not splittable or dividing >= wide or prod(size) < _WORTH_SPLITTING:
+        return [Part(size, (dividing, *ones))]
+    main = width - width % wide
+    return [
+        Part((main, *rest), (wide, *ones)),
+        Part((width - main, *rest), (1, *ones), (main, *zeros)),
+    ]

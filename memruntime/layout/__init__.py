@@ -1,0 +1,1 @@
+"""Shapes, strides, dtypes and scopes: values that need no device."""

@@ -1,0 +1,1 @@
+"""Who holds which bytes, and which copy of them is current."""

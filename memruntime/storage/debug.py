@@ -1,0 +1,124 @@
+"""Debug mode: poison in new and freed blocks, guard bytes after each, and who allocated what."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections import deque
+
+import numpy as np
+
+from memruntime.allocators.blocks import Block, Key
+from memruntime.allocators.pool import Pool
+from memruntime.allocators.stats import format_bytes
+from memruntime.device import driver
+from memruntime.device.device import Device
+from memruntime.device.memory import locate
+from memruntime.errors import CorruptionError
+from memruntime.transfer.link import Link
+
+GUARD_BYTES = 256
+NEW, FREED, GUARD = 0xCD, 0xDD, 0xFD
+
+_LIBRARIES = ("memruntime", "pyopencl", "contextlib")
+
+
+def calling_line() -> str:
+    """The innermost line that is neither ours nor pyopencl's."""
+    frame = inspect.currentframe()
+    while frame and frame.f_back and _is_library(frame.f_globals.get("__name__", "")):
+        frame = frame.f_back
+    return sys.intern(f"{frame.f_code.co_filename}:{frame.f_lineno}") if frame else "unknown"
+
+
+def _is_library(module: str) -> bool:
+    return module.partition(".")[0] in _LIBRARIES
+
+
+class Debugger:
+    """Wraps a pool. Freed blocks wait here until a call that may block can check their guards."""
+
+    def __init__(self, pool: Pool, device: Device, link: Link) -> None:
+        self.sites: dict[Block, str] = {}
+        self._pool = pool
+        self._device = device
+        self._link = link
+        self._freed: deque[tuple[Block, str]] = deque()
+
+    def take(self, key: Key) -> Block:
+        self.settle()
+        block = self._pool.take(key)
+        self.sites[block] = calling_line()
+        block.in_parts = True  # its guard lies beyond its own handle
+        try:
+            with self._device.lock:
+                self._poison(block, NEW)
+                self._arm(block)
+        except BaseException:
+            del self.sites[block]
+            self._pool.give(block)
+            raise
+        return block
+
+    def give(self, block: Block) -> None:
+        site = self.sites.pop(block)
+        if self._device.refusal:
+            self._pool.give(block)
+        else:
+            self._freed.append((block, site))
+
+    def settle(self) -> None:
+        while self._freed and not self._device.refusal:
+            try:
+                block, site = self._freed.popleft()
+            except IndexError:  # another thread took it
+                break
+            try:
+                with self._device.lock:
+                    self.check(block, "a command before it was freed", site)
+                    self._poison(block, FREED)
+            finally:
+                self._pool.give(block)
+        self._pool.settle()
+
+    def check(self, block: Block, culprit: str, site: str | None = None) -> None:
+        """Raise if the guard was overwritten. Each overrun is reported once."""
+        guard = np.empty(self._guard_size(block), np.uint8)
+        if guard.size:
+            with self._device.lock:
+                self._link.read(block, block.length, guard)
+        touched = np.flatnonzero(guard != GUARD)
+        if touched.size:
+            self._arm(block)
+            raise CorruptionError(
+                f"{culprit} wrote up to {touched[-1] + 1} bytes past the end of the "
+                f"{block.length} bytes allocated at {site or self.sites.get(block)}; "
+                "check its bounds and its global size"
+            )
+
+    def leak_report(self) -> str:
+        lines = [
+            f"  {format_bytes(block.charged)}{f' {block.name!r}' if block.name else ''} from {site}"
+            for block, site in sorted(self.sites.copy().items(), key=lambda item: -item[0].charged)
+            if block.charged
+        ]
+        return (
+            "\n".join([f"allocations that are still live ({len(lines)}):", *lines]) if lines else ""
+        )
+
+    def _guard_size(self, block: Block) -> int:
+        return 0 if block.slab.is_image else block.size - block.length
+
+    def _arm(self, block: Block) -> None:
+        if self._guard_size(block):
+            self._link.write(block, block.length, np.full(self._guard_size(block), GUARD, np.uint8))
+
+    def _poison(self, block: Block, pattern: int) -> None:
+        queue, shape = self._device.queue, block.slab.image
+        if block.slab.is_image:
+            data = np.full(block.length, pattern, np.uint8)
+            driver.write_image(queue, block.slab.memory, (0, 0), shape[2:], data)  # type: ignore[index]
+        elif block.length:
+            buffer, start = locate(block)
+            if not driver.fill_range(queue, buffer, bytes([pattern]), start, block.length):
+                self._link.write(block, 0, np.broadcast_to(np.uint8(pattern), block.length))

@@ -1,0 +1,188 @@
+"""The job of examples/photo_pipeline.py, by a compiled graph and by plain pyopencl.
+
+    photos = make_photos()
+    ours, plain = with_memruntime(queue, photos), with_pyopencl(queue, photos)
+    check(ours.run(), photos)       # or compare with expected(photos), within TOLERANCE
+    ours.peak_bytes(), plain.peak_bytes()
+
+`run()` takes the photos from the host and returns the batch on the host. Each side has a pool of its
+own, so `peak_bytes()`, read after a run, counts this job alone.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyopencl as cl
+import pyopencl.array as cl_array
+import pyopencl.cltypes
+import pyopencl.tools as cl_tools
+
+import memruntime as mr
+from memruntime.errors import CorruptionError
+from memruntime.layout.dtypes import Array
+
+SIDE = 224
+WAYS = ("pad on host", "pad on device", "no images")
+TOLERANCE = 0.07  # a GPU filters with 8-bit weights, and the later stages amplify that
+
+_MEAN, _STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
+_AMOUNT = 0.25
+_PAD_GROUP = 256
+
+_SHARPEN = """
+kernel void sharpen(global const float *restrict hwc, global float *restrict chw, int side, float k) {
+    const int x = get_global_id(0), y = get_global_id(1), at = (y * side + x) * 3;
+    const int before = x > 0 ? at - 3 : at, after = x < side - 1 ? at + 3 : at;
+    for (int c = 0; c < 3; c++)
+        chw[(c * side + y) * side + x] =
+            hwc[at + c] + k * (2 * hwc[at + c] - hwc[before + c] - hwc[after + c]);
+}
+"""
+_PLAIN = """
+kernel void pad(global const uchar *restrict rgb, global uchar4 *restrict rgba, int pixels) {
+    const int i = get_global_id(0);
+    if (i < pixels) rgba[i] = (uchar4)(rgb[3 * i], rgb[3 * i + 1], rgb[3 * i + 2], 255);
+}
+
+constant sampler_t LINEAR = CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_CLAMP_TO_EDGE | CLK_FILTER_LINEAR;
+
+#define RESIZE_ARGUMENTS global float *hwc, int side, int height, int width, float4 scale, float4 bias
+
+kernel void resize(read_only image2d_t photo, RESIZE_ARGUMENTS) {
+    const int x = get_global_id(0), y = get_global_id(1);
+    const float2 at = (float2)(x + 0.5f, y + 0.5f) * (float2)(width, height) / side;
+    vstore3((read_imagef(photo, LINEAR, at) * scale + bias).xyz, y * side + x, hwc);
+}
+
+kernel void resize_bytes(global const uchar *rgb, RESIZE_ARGUMENTS) {
+    const int x = get_global_id(0), y = get_global_id(1);
+    const float u = clamp((x + 0.5f) * width / side - 0.5f, 0.0f, width - 1.0f);
+    const float v = clamp((y + 0.5f) * height / side - 0.5f, 0.0f, height - 1.0f);
+    const int left = u, top = v, right = min(left + 1, width - 1), bottom = min(top + 1, height - 1);
+#define AT(row, column) convert_float3(vload3(row * width + column, rgb))
+    const float3 upper = mix(AT(top, left), AT(top, right), u - left);
+    const float3 lower = mix(AT(bottom, left), AT(bottom, right), u - left);
+    vstore3(mix(upper, lower, v - top) / 255 * scale.xyz + bias.xyz, y * side + x, hwc);
+}
+"""
+
+
+class Pipeline(NamedTuple):
+    run: Callable[[], Array]
+    peak_bytes: Callable[[], int]
+
+
+def make_photos(count: int = 32, longest: int = 1600) -> list[Array]:
+    """4:3 photos whose long side is from half of `longest` up. Every fourth one is upright."""
+    rng, photos = np.random.default_rng(0), []
+    for index, long in enumerate(rng.integers(longest // 2, longest + 1, count).tolist()):
+        sides = (long, long * 3 // 4) if index % 4 == 3 else (long * 3 // 4, long)
+        photos.append(rng.integers(0, 256, (*sides, 3), np.uint8))
+    return photos
+
+
+def expected(photos: Sequence[Array], side: int = SIDE) -> Array:
+    small = [mr.resize.reference(photo, (side, side), normalized=True) for photo in photos]
+    planes = ((np.stack(small) - _MEAN) / _STD).transpose(0, 3, 1, 2)
+    edges = np.diff(planes, 2, prepend=planes[..., :1], append=planes[..., -1:])
+    result: Array = (planes - _AMOUNT * edges).astype(np.float32)
+    return result
+
+
+def check(batch: Array, photos: Sequence[Array], side: int = SIDE) -> None:
+    wanted = expected(photos, side)
+    if batch.shape != wanted.shape or not np.allclose(batch, wanted, rtol=0, atol=TOLERANCE):
+        raise CorruptionError("the pipeline's batch differs from NumPy's")
+
+
+class _Sharpen(mr.Kernel):
+    def setup(self, context: mr.KernelContext, inputs: Any, side: int) -> mr.Requirements:
+        return mr.Requirements(mr.Layout((1, 3, side, side), np.float32))
+
+    def run(self, context: mr.KernelContext, outputs: Any, inputs: Any, side: int) -> None:
+        context.compile(_SHARPEN).sharpen((side, side), inputs[0], outputs[0], side, _AMOUNT)
+
+
+def with_memruntime(queue: cl.CommandQueue, photos: Sequence[Array], side: int = SIDE) -> Pipeline:
+    """On a CPU the graph finds that the textures need no images, and resizes them as buffers."""
+    manager, graph = mr.MemoryManager(queue=queue), mr.Graph()
+    largest = np.max([photo.shape for photo in photos], axis=0).tolist()
+    for index in range(len(photos)):
+        graph.upload(index, largest, np.uint8, "global.texture", normalized=True, or_smaller=True)
+        graph.call(mr.resize, index, index, (side, side))
+        graph.call(mr.cast, index, index, np.float32, (1 / _STD).tolist(), (-_MEAN / _STD).tolist())
+        graph.call(_Sharpen(), index, index, side)
+    graph.call(mr.concat, list(range(len(photos))), "batch")
+    compiled, inputs = graph.download("batch").compile(manager), list(photos)
+    return Pipeline(
+        lambda: compiled.run(inputs)["batch"],
+        lambda: manager.allocator().stats().peak_reserved_bytes,
+    )
+
+
+def with_pyopencl(
+    queue: cl.CommandQueue,
+    photos: Sequence[Array],
+    side: int = SIDE,
+    way: str | None = None,
+) -> Pipeline:
+    """Arrays come from a MemoryPool, kernels are built once, and resize and normalise are fused.
+
+    `way` is one of `WAYS`. By default the photos become images, padded to RGBA wherever that is
+    faster: on the host for a CPU, and else on the device. "no images" is the pipeline rewritten by
+    hand to filter in buffers, which is what the graph does on a CPU.
+    The peak is the pool's and the largest image's, though more images than one can be in flight.
+    """
+    context, flags = queue.context, cl.mem_flags
+    way = way or WAYS[0 if queue.device.type & cl.device_type.CPU else 1]
+    sampled = way != WAYS[2]
+    pool = cl_tools.MemoryPool(cl_tools.ImmediateAllocator(queue))
+    program = cl.Program(context, _PLAIN + _SHARPEN).build()
+    names = "pad", "resize" if sampled else "resize_bytes", "sharpen"
+    untyped: Any = cl  # its annotations leave out pooled buffers and vector types
+    pad, resize, sharpen = (untyped.Kernel(program, name) for name in names)
+    pad.set_scalar_arg_dtypes([None, None, np.int32])
+    resize.set_scalar_arg_dtypes([None, None, *[np.int32] * 3, *[cl.cltypes.float4] * 2])
+    sharpen.set_scalar_arg_dtypes([None, None, np.int32, np.float32])
+    scale, bias = (untyped.cltypes.make_float4(*each, 0) for each in (1 / _STD, -_MEAN / _STD))
+    rgba8 = cl.ImageFormat(cl.channel_order.RGBA, cl.channel_type.UNORM_INT8)
+
+    def padded_on_host(photo: Array) -> cl.Image:
+        rgba = np.empty((*photo.shape[:2], 4), np.uint8)
+        for channel in range(3):  # several times faster than rgba[..., :3] = photo
+            rgba[..., channel] = photo[..., channel]
+        usage = flags.READ_ONLY | flags.COPY_HOST_PTR
+        return cl.create_image(context, usage, rgba8, photo.shape[1::-1], hostbuf=rgba)
+
+    def padded_on_device(photo: Array) -> cl.Image:
+        pixels, extent = photo.size // 3, photo.shape[1::-1]
+        rgb, rgba = cl_array.to_device(queue, photo, pool), pool.allocate(4 * pixels)
+        pad(queue, (pixels + -pixels % _PAD_GROUP,), (_PAD_GROUP,), rgb.data, rgba, pixels)
+        image = cl.create_image(context, flags.READ_ONLY, rgba8, extent)
+        untyped.enqueue_copy(queue, image, rgba, offset=0, origin=(0, 0), region=extent)
+        return image
+
+    def as_it_is(photo: Array) -> Any:
+        return cl_array.to_device(queue, photo, pool).data
+
+    upload = (padded_on_host, padded_on_device, as_it_is)[WAYS.index(way)]
+
+    def run() -> Array:
+        samples = []
+        for photo in photos:
+            source = upload(photo)
+            normal = cl_array.empty(queue, (side, side, 3), np.float32, allocator=pool)
+            samples.append(cl_array.empty(queue, (1, 3, side, side), np.float32, allocator=pool))
+            resize(
+                queue, (side, side), None, source, normal.data, side, *photo.shape[:2], scale, bias
+            )
+            sharpen(queue, (side, side), None, normal.data, samples[-1].data, side, _AMOUNT)
+        batch: Array = cl_array.concatenate(samples, 0, queue, pool).get()
+        return batch
+
+    return Pipeline(
+        run, lambda: pool.managed_bytes + sampled * max(p.size // 3 * 4 for p in photos)
+    )

@@ -1,0 +1,59 @@
+"""What a row is: one job, and each library's way of doing it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from memruntime.layout.dtypes import Array
+from memruntime.tools.bench.loads import Load
+
+if TYPE_CHECKING:
+    from memruntime.tools.bench.peers import Peer
+    from memruntime.tools.bench.targets import Target
+    from memruntime.tools.bench.workbench import Workbench
+
+OURS, PYOPENCL, LIMIT = "ours", "pyopencl", "limit"
+
+
+@dataclass(frozen=True)
+class Way:
+    run: Callable[[], Any]
+    # From what `run` returned to any library's array to check; None where nothing is computed.
+    read: Callable[[Any], Any] | None = lambda returned: returned
+    reset: Callable[[], object] = lambda: None  # before each batch, off the clock
+    own_clock: Callable[[Any], float] | None = None  # seconds, from what `run` returned
+    peak_bytes: Callable[[], int] | None = None
+
+    @classmethod
+    def into(cls, destination: Any, run: Callable[[], Any], **options: Any) -> Way:
+        return cls(run, lambda _: destination, **options)
+
+
+@dataclass(frozen=True)
+class Contest:
+    expected: Array | Callable[[], Array]  # a callable, where it changes from call to call
+    ours: Way
+    pyopencl: Way | None
+    limit: Way | None = None
+    peer: Callable[[Peer], Way] | None = None
+    moved_bytes: int = 0  # by one call; 0 where a rate means nothing
+    batch: int | None = None  # calls between two waits; by default as many as steady the clock
+    tolerance: float = 0.0
+
+
+Builder = Callable[["Workbench", Load], Contest]
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    build: Builder
+    load: Load
+    targets: tuple[Target, ...] = ()
+
+
+def family(prefix: str, build: Builder, loads: dict[Load, tuple[Target, ...]]) -> list[Row]:
+    """One row for each load, named after it."""
+    return [Row(f"{prefix}/{load.name}", build, load, targets) for load, targets in loads.items()]

@@ -1,0 +1,111 @@
+"""`memruntime devices`: each device, its limits, and the paths that it gets."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import click
+import pyopencl as cl
+
+from memruntime.allocators.stats import format_bytes
+from memruntime.device import discovery
+from memruntime.errors import DeviceError
+from memruntime.layout.dtypes import TEXTURE_DTYPES
+from memruntime.layout.layout import Layout
+from memruntime.layout.scopes import TEXTURE_SCOPES
+from memruntime.manager import MemoryManager
+from memruntime.tools.console import facts, json_option, show, show_json
+
+
+@click.command("devices")
+@json_option
+def command(as_json: bool) -> None:
+    """List the OpenCL devices, their limits and their transfer paths.
+
+    An index or part of a name selects one: as --device, MEMRUNTIME_DEVICE or MemoryManager(device).
+    """
+    found = discovery.devices()
+    try:
+        default = discovery.select()
+    except DeviceError as error:  # this list is how the user mends that
+        click.echo(f"Warning: {error}", err=True)
+        default = None
+    entries = [
+        {"index": index, "default": device == default, **_describe(device)}
+        for index, device in enumerate(found)
+    ]
+    if as_json:
+        show_json({"devices": entries})
+        return
+    for entry in entries:
+        if entry["index"]:
+            show("")
+        show(f"{entry['index']}: {entry['name']}{' [default]' * entry['default']}")
+        show(facts(_rows(entry)))
+
+
+def _describe(device: cl.Device) -> dict[str, Any]:
+    entry: dict[str, Any] = {
+        "name": discovery.describe(device),
+        "type": "CPU" if discovery.is_cpu(device) else "GPU or accelerator",
+        "version": device.version.strip(),
+        "compute_units": device.max_compute_units,
+        "memory_bytes": device.global_mem_size,
+        "max_allocation_bytes": device.max_mem_alloc_size,
+        "max_work_group_size": device.max_work_group_size,
+    }
+    try:
+        with MemoryManager(device) as manager:
+            entry["alignment_bytes"] = manager.allocator().pool.alignment
+            entry["paths"] = dataclasses.asdict(manager.paths)
+            if manager.paths.images:
+                entry["max_image_extent"] = device.image2d_max_width, device.image2d_max_height
+                entry["padded_textures"] = _padded_textures(manager)
+    except DeviceError as error:
+        entry["error"] = str(error)
+    return entry
+
+
+def _padded_textures(manager: MemoryManager) -> dict[int, list[str]]:
+    """For each channel count, the dtypes for which a wider image stands in."""
+    choose = manager.allocator().texture_format
+    return {
+        channels: [
+            dtype.name
+            for dtype in TEXTURE_DTYPES
+            if choose(Layout((1, 1, channels), dtype, TEXTURE_SCOPES[0])).padded
+        ]
+        for channels in (1, 2, 3)
+    }
+
+
+def _rows(entry: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    yield "type", f"{entry['type']}, {entry['compute_units']} compute units"
+    yield "version", entry["version"]
+    yield "memory", format_bytes(entry["memory_bytes"])
+    yield "largest allocation", format_bytes(entry["max_allocation_bytes"])
+    yield "largest work group", f"{entry['max_work_group_size']:,}"
+    if "error" in entry:
+        yield "cannot be used", entry["error"]
+        return
+    paths = entry["paths"]
+    large = f"from {format_bytes(paths['large_bytes'])}"
+    staged = f"threads and pinned staging {large}" if paths["pinned_staging"] else "driver copies"
+    yield "block alignment", format_bytes(entry["alignment_bytes"])
+    yield "host <-> buffer", "direct, in shared memory" if paths["shared_memory"] else staged
+    if not paths["images"]:
+        yield "textures", "none: this device has no images"
+        return
+    yield "host <-> image", f"mapped, on threads {large}" if paths["mapped_images"] else staged
+    yield "buffer <-> image", f"kernels {large}" if paths["image_kernels"] else "driver copies"
+    aliased = "alias the buffer where aligned, else " * paths["aliased_images"]
+    yield "texture views", f"{aliased}tracked images, synced when needed"
+    yield "largest image", "{:,} x {:,}".format(*entry["max_image_extent"])
+    padded = [
+        f"{channels}-channel" + f" {', '.join(names)}" * (len(names) < len(TEXTURE_DTYPES))
+        for channels, names in entry["padded_textures"].items()
+        if names
+    ]
+    yield "padded textures", "; ".join(padded)

@@ -1,0 +1,1 @@
+"""`memruntime roundtrip`: checks that a device keeps every bit."""

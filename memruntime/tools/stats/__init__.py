@@ -1,0 +1,1 @@
+"""`memruntime stats`: reports on traces, snapshots and scripts."""

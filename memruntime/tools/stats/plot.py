@@ -1,0 +1,91 @@
+"""The picture of `memruntime stats`: bytes over time, and blocks by address."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from memruntime.allocators.history import History
+from memruntime.allocators.lifetimes import Ints
+from memruntime.allocators.planner import plan
+from memruntime.allocators.snapshot import SlabState, Snapshot
+from memruntime.allocators.stats import format_bytes
+from memruntime.tools.plots import draw_blocks, saved_figure, scale_to_bytes, set_title
+from memruntime.tools.stats.report import largest_slabs
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+MAX_PANELS = 8
+
+_MAX_POINTS = 4000
+_MAX_BLOCKS = 30_000
+_MAX_SLAB_ROWS = 24
+_TIME = "time, in allocations and frees"
+_SLAB_COLOR = "0.88"
+
+
+def draw(path: Path, titled: Sequence[tuple[str, Snapshot]]) -> None:
+    """A panel for each snapshot."""
+    with saved_figure(path, 7 * len(titled)) as figure:
+        panels = figure.subfigures(len(titled), squeeze=False)[:, 0]
+        for panel, (title, snapshot) in zip(panels, titled, strict=True):
+            if snapshot.history:
+                top, bottom = panel.subplots(2, sharex=True, height_ratios=(2, 3))
+                _draw_totals(top, snapshot.history)
+                _draw_addresses(bottom, snapshot.history)
+            else:
+                top = panel.subplots()
+                _draw_slabs(top, snapshot.slabs)
+            set_title(top, title)
+
+
+def _draw_totals(axes: Axes, history: History) -> None:
+    times, requested, reserved = history.timeline()
+    # Each point is the highest of its stretch of events, so no peak is lost.
+    starts = np.arange(0, len(times), -(-len(times) // _MAX_POINTS))
+    edges = np.append(times[starts], history.end)
+    for label, values, color in (("reserved", reserved, "0.75"), ("live", requested, "tab:blue")):
+        highest = np.maximum.reduceat(values, starts)
+        legend = f"{label}, peak {format_bytes(highest.max())}"
+        axes.stairs(highest, edges, fill=True, color=color, label=legend)
+    scale_to_bytes(axes, 1.15 * reserved.max())
+    axes.set_ylabel("bytes")
+    axes.legend(loc="upper left", ncols=2, frameon=False)
+
+
+def _draw_addresses(axes: Axes, history: History) -> None:
+    """Drivers do not say where a slab lies, so the planner stacks them."""
+    area = (history.upper - history.lower) * history.size.astype(float)
+    rows = np.sort(np.argsort(-area, kind="stable")[:_MAX_BLOCKS])
+    lower, upper = history.lower[rows], history.upper[rows]
+    _, first, slab = np.unique(history.slab[rows], return_index=True, return_inverse=True)
+    born, size = lower[first], history.slab_size[rows][first]
+    died: Ints = np.zeros_like(born)
+    np.maximum.at(died, slab, upper)
+    stack = plan(born, died, size)
+    draw_blocks(axes, born, died, stack.offsets, size, _SLAB_COLOR)
+    draw_blocks(axes, lower, upper, stack.offsets[slab] + history.offset[rows], history.size[rows])
+    scale_to_bytes(axes, stack.height)
+    shown = f" (the {len(rows):,} largest of {len(history):,})" * (len(rows) < len(history))
+    axes.set_xlabel(_TIME)
+    set_title(axes, f"blocks{shown} by address, on their slabs (grey, from first use to last)")
+
+
+def _draw_slabs(axes: Axes, slabs: list[SlabState]) -> None:
+    """With no history there is only one moment to show."""
+    shown = largest_slabs(slabs, _MAX_SLAB_ROWS)
+    for row, slab in enumerate(shown):
+        spans = [
+            (100 * b.offset / slab.size, 100 * b.size / slab.size) for b in slab.blocks if b.size
+        ]
+        axes.broken_barh([(0, 100)], (row - 0.4, 0.8), color=_SLAB_COLOR)
+        axes.broken_barh(spans, (row - 0.4, 0.8), edgecolor="white", linewidth=0.3)
+    labels = ["image " * slab.image + format_bytes(slab.size) for slab in shown]
+    axes.set_yticks(range(len(shown)), labels)
+    axes.set(xlim=(0, 100), xlabel="address, in % of the slab; free space is grey")
+    axes.set_ylabel(f"the {len(shown)} largest of {len(slabs):,} slabs")
+    axes.invert_yaxis()
