@@ -9,6 +9,7 @@ import sys
 import numpy as np
 import pyopencl as cl
 
+from memruntime.device import embedded
 from memruntime.errors import ArgumentTypeError, DeviceError
 from memruntime.host import forking
 
@@ -34,6 +35,8 @@ def devices() -> list[cl.Device]:
     if not found:
         remedy = _INSTALL.get(sys.platform, "install an OpenCL driver, such as PoCL")
         raise DeviceError(f"no OpenCL device was found; {remedy}")
+    for device in found.values():
+        embedded.name_the_processor(device)
     return sorted(found.values(), key=_rank, reverse=True)
 
 

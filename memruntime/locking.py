@@ -1,0 +1,24 @@
+"""Holding a lock so that no interrupt can leave it held.
+
+`with lock:` is not enough: CPython 3.14 looks for signals between taking it and entering the block.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def locked(lock: threading.RLock, work: Callable[..., T], *arguments: Any) -> T:
+    """`work(*arguments)` under a re-entrant lock. No signal is looked for before either call on it."""
+    try:
+        lock.acquire()
+        return work(*arguments)
+    finally:
+        try:  # noqa: SIM105 - entering a context manager would look for signals
+            lock.release()
+        except RuntimeError:  # interrupted while it waited
+            pass
