@@ -47,6 +47,33 @@ def test_honours_alignment_and_replaces_offsets(folder):
     assert sorted(read_trace("out.csv").offset[:2]) == [0, 64]
 
 
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (
+            '\ufeffMonday\r\nNote;ID;Begin;End;Size\r\n"x;y";a;0;0;1.024\r\n=A1;b;1;1;8\r\n',
+            '\ufeffMonday\r\nNote;ID;Begin;End;Size;offset\r\n"x;y";a;0;0;1.024;0\r\n=A1;b;1;1;8;0\r\n',
+        ),
+        (
+            "id,lower,upper,size,offset,op\na,0,1,8,64,conv\nadded,1,2,8\n",
+            "id,lower,upper,size,offset,op\na,0,1,8,0,conv\nadded,1,2,8,0,\n",
+        ),
+    ],
+)
+def test_planning_in_place_changes_only_the_offsets(folder, before, after):
+    (folder / "in.csv").write_bytes(before.encode())
+    for _ in range(2):
+        assert run("in.csv -o ./in.csv").exit_code == 0
+        assert (folder / "in.csv").read_bytes() == after.encode()
+
+
+def test_another_file_gets_the_plain_format_and_the_other_columns(folder):
+    (folder / "in.csv").write_text("Title\nop;id;begin;end;size;gain;\n=A1;a;0;0;1.024;-1.5;\n")
+    assert run("in.csv -o out.csv").exit_code == 0
+    expected = "id,lower,upper,size,offset,op,gain\na,0,1,1024,0,'=A1,-1.5\n"
+    assert (folder / "out.csv").read_text() == expected
+
+
 @pytest.mark.parametrize(("name", "mark"), [("plan.png", b"\x89PNG"), ("plan.SVG", b"<svg")])
 def test_plots(folder, name, mark):
     assert run(f"in.csv --plot {name}").exit_code == 0
@@ -65,6 +92,8 @@ def test_matplotlib_is_loaded_only_to_plot(request):
         ("bad.csv", "bad.csv, row 2: size is negative"),
         ("huge.csv", "huge.csv: the sizes add up"),
         ("in.csv --plot plan.bmp", "plan.bmp: a plot's name must end in .png or .svg"),
+        ("in.csv -o a.svg --plot a.svg", "another output"),
+        ("in.csv -o .", "this is a folder"),
         ("in.csv -o nowhere/out.csv", "there is no folder nowhere"),
     ],
 )

@@ -32,6 +32,14 @@ def numbered(count):
         *(CLEAN.replace(",", separator) for separator in (";", "\t", "|", " ", " , ")),
         "Run of Monday, second try\n\n" + CLEAN,
         CLEAN.replace("4096", "4096.0"),
+        *(CLEAN.replace("4096", f'"4{mark}096"') for mark in ", \u00a0\u202f'\u2019"),
+        CLEAN.replace(",", ";").replace("4096", "4.096"),
+        CLEAN.replace(",", "\t").replace("4096", "4,096.00"),
+        CLEAN.replace("4096", "4096.000"),
+        CLEAN.replace("4096", f"{4096:.18e}"),
+        "id,begin,end,size\n007,0,2,4096\nb,-2,4,0\n",
+        "buffer_id,start,upper,size\n007,0,3,4096\nb,-2,5,0\n",
+        "id,lower,upper,size,end,buffer\n007,0,3,4096,x,y\nb,-2,5,0,x,y\n",
         'Size,"ID",Note,UPPER,lower\n"4096",007,"x, y",3,0\n0,b,,5,-2\n',
     ],
 )
@@ -61,6 +69,12 @@ def test_reads_a_file_however_it_was_saved(tmp_path, content):
         (HEADER + "a,0,1,-8\n", 2, "size is negative"),
         (HEADER + "a,3,3,8\n", 2, "upper (3) must be greater than lower (3)"),
         (HEADER + "a,0,1,1.000\n", 2, "size is '1.000'"),
+        (CLEAN.replace(",", "\t").replace("4096", "4,096"), 2, "'4,096', which is ambiguous"),
+        ("id;lower;upper;size\na;0.0;1;8.000\n", 2, "'8.000', which is ambiguous"),
+        (HEADER + "a,2.000,10,8\n", 2, "'2.000', which is ambiguous"),
+        (HEADER + 'a,0,1,"1,024.50"\n', 2, "a whole number"),
+        (HEADER + 'a,0,1,"10,24"\n', 2, "a whole number"),
+        ("id,begin,end,size\na,3,3,8\nb,3,2,8\n", 3, "end (2) must be at least begin (3)"),
         (HEADER + "a,0,1,1.05E+06\n", 2, "plain digits"),
         (HEADER + 'a,0,1,"8\n9"\n', 2, "plain digits"),
         (HEADER + f"a,0,1,{10**30}\n", 2, "beyond the limit"),
@@ -79,6 +93,12 @@ def test_a_fault_is_one_line_with_file_row_and_cause(tmp_path, content, row, cau
     message = str(raised.value)
     assert message.startswith(f"{path}, row {row}: ")
     assert cause in message and "\n" not in message
+
+
+@pytest.mark.parametrize("large", ["1,048,576", "10,48,576", "1.048.576"])
+def test_a_later_number_settles_what_a_mark_means(tmp_path, large):
+    content = f"id|lower|upper|size\na|0|1|1{large[-4]}000\nb|0|1|{large}\n"
+    assert read_trace(saved(tmp_path, content)).size.tolist() == [1000, 1 << 20]
 
 
 def test_unusable_paths(tmp_path):

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import codecs
 import csv
 import io
 import itertools
 import os
 import re
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Final
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from memruntime.allocators.numerals import Numerals
 from memruntime.errors import ArgumentError, FileError
+from memruntime.files import write_whole
 
 MAX_ROWS = 10_000_000
 MAX_FILE_BYTES = 512 << 20
@@ -24,15 +26,22 @@ MAX_VALUE = 1 << 62
 _REQUIRED_COLUMNS = ("id", "lower", "upper", "size")
 _NUMBER_COLUMNS = ("lower", "upper", "size", "alignment", "offset")
 _UNSUPPORTED_COLUMNS = ("gaps", "hint")
+# MiniMalloc's older names. A block is still live at its `end`, and no longer at its `upper`.
+_OLDER_NAMES = {
+    "buffer": "id",
+    "buffer_id": "id",
+    "begin": "lower",
+    "start": "lower",
+    "end": "upper",
+}
 _MINIMUM = {"size": 0, "alignment": 1, "offset": 0}
 _SEPARATORS = ",;\t| "
 _HEADER_SEARCH_ROWS = 100
 _PROGRESS_ROWS = 1 << 14
 
-# Not 1.000, which is a thousand in much of the world, nor 1.05E+06, which has lost digits.
-_ZERO_DECIMALS = re.compile(r"([+-]?\d{1,19})[.,]00?")
 # A leading apostrophe keeps a spreadsheet from running a cell. Reading takes it off again.
 _FORMULA = re.compile(r"['\s]*[=+\-@]")
+_SIGNED_NUMBER = re.compile(r"[+-][\d.,]+(e[+-]?\d+)?", re.IGNORECASE)
 _TOTAL = re.compile(r"(grand )?totals?:?$", re.IGNORECASE)
 
 
@@ -56,43 +65,133 @@ class Trace:
         return len(self.ids)
 
 
-def read_trace(
-    path: str | os.PathLike[str], progress: Callable[[int, int], object] | None = None
-) -> Trace:
-    """Read a trace, calling `progress(bytes_read, file_bytes)` now and then.
+@dataclass(frozen=True)
+class _Header:
+    row: int
+    separator: str
+    cells: list[str]  # as they were written
+    names: list[str]  # as this module knows them
+
+    def written(self, name: str) -> str:
+        return self.cells[self.names.index(name)].strip().lower()
+
+
+class TraceFile:
+    """A trace with the rest of its file, so that writing a plan for it loses nothing.
 
     Any fault is a FileError of one line. Rows are numbered as an editor numbers lines.
     """
-    try:
-        return _parse(_read_within_limits(path), progress or (lambda done, total: None))
-    except OSError as error:
-        raise FileError(f"{os.fspath(path)}: cannot read: {error.strerror}") from error
-    except _Fault as fault:
-        row = f", row {fault.row}" if fault.row else ""
-        raise FileError(f"{os.fspath(path)}{row}: {fault.cause}") from None
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        progress: Callable[[int, int], object] | None = None,
+        *,
+        read_offsets: bool = False,
+    ) -> None:
+        self._path = path
+        try:
+            self._data = _read_within_limits(path)
+            self._header, self.trace = _parse(
+                self._data, progress or (lambda done, total: None), read_offsets
+            )
+        except OSError as error:
+            raise FileError(f"{os.fspath(path)}: cannot read: {error.strerror}") from error
+        except _Fault as fault:
+            row = f", row {fault.row}" if fault.row else ""
+            raise FileError(f"{os.fspath(path)}{row}: {fault.cause}") from None
+
+    def write_plan(self, path: str | os.PathLike[str], offsets: NDArray[np.int64]) -> None:
+        """In the file itself only the offsets change. Another gets the plain format."""
+        if os.path.realpath(path) == os.path.realpath(self._path):
+            write_whole(path, self._with_offsets(offsets))
+        else:
+            write_trace(path, self.trace, offsets, self._other_columns())
+
+    def _reread(self) -> tuple[list[str], Iterator[list[str]]]:
+        """The lines up to the header's, and the blocks' rows, each as long as the header."""
+        lines, width = _lines(io.BytesIO(self._data)), len(self._header.names)
+        head = list(itertools.islice(lines, self._header.row))
+        return head, (
+            (cells + [""] * width)[:width] for _, cells in _read_rows(lines, self._header)
+        )
+
+    def _other_columns(self) -> list[list[str]]:
+        header = self._header
+        others = [i for i, name in enumerate(header.names) if name not in ("id", *_NUMBER_COLUMNS)]
+        columns = {index: [header.cells[index]] for index in others}
+        for cells in self._reread()[1] if others else ():
+            for index, column in columns.items():
+                column.append(cells[index])
+        return [column for column in columns.values() if any(column)]
+
+    def _with_offsets(self, offsets: NDArray[np.int64]) -> bytes:
+        header = self._header
+        (*titles, header_line), rows = self._reread()
+        at = [*header.names, "offset"].index("offset")
+        cells = header.cells if "offset" in header.names else [*header.cells, "offset"]
+        filled = (
+            [*row[:at], str(offset), *row[at + 1 :]]
+            for row, offset in zip(rows, offsets.tolist(), strict=True)
+        )
+        ending = header_line[len(header_line.rstrip("\r\n")) :]
+        text = _csv_text(itertools.chain([cells], filled), header.separator, ending)
+        encoding = "utf-8-sig" if self._data.startswith(codecs.BOM_UTF8) else "utf-8"
+        return "".join([*titles, text]).encode(encoding)
+
+
+def read_trace(
+    path: str | os.PathLike[str], progress: Callable[[int, int], object] | None = None
+) -> Trace:
+    """Read a trace, calling `progress(bytes_read, file_bytes)` now and then."""
+    return TraceFile(path, progress, read_offsets=True).trace
 
 
 def write_trace(
-    path: str | os.PathLike[str], trace: Trace, offsets: ArrayLike | None = None
+    path: str | os.PathLike[str],
+    trace: Trace,
+    offsets: ArrayLike | None = None,
+    others: Sequence[Sequence[str]] = (),
 ) -> None:
-    """Write a trace. `offsets`, if given, take the place of its own."""
-    columns = {name: getattr(trace, name) for name in _NUMBER_COLUMNS}
+    """Write a trace, whole or not at all.
+
+    `offsets`, if given, take the place of its own. `others` are columns of text, each with its
+    name first.
+    """
+    numbers = {name: getattr(trace, name) for name in _NUMBER_COLUMNS}
     if offsets is not None:
-        columns["offset"] = np.asarray(offsets)
-    columns = {name: values for name, values in columns.items() if values is not None}
-    for name, values in columns.items():
+        numbers["offset"] = np.asarray(offsets)
+    columns: list[Iterable[str]] = [map(_as_text, ["id", *trace.ids])]
+    for name, values in numbers.items():
+        if values is None:
+            continue
         if values.shape != (len(trace),):
             raise ArgumentError(f"{name} has shape {values.shape}, for {len(trace)} blocks")
-    ids = (f"'{text}" if _FORMULA.match(text) else text for text in trace.ids)
-    # csv may leave a carriage return unquoted when lines end in a line feed.
-    quoting: Final = csv.QUOTE_ALL if "\r" in "".join(trace.ids) else csv.QUOTE_MINIMAL
-    try:
-        with open(path, "w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-            writer = csv.writer(file, lineterminator="\n", quoting=quoting)
-            writer.writerow(["id", *columns])
-            writer.writerows(zip(ids, *(v.tolist() for v in columns.values()), strict=True))
-    except OSError as error:
-        raise FileError(f"{os.fspath(path)}: cannot write: {error.strerror}") from error
+        columns.append(map(str, [name, *values.tolist()]))
+    columns += [map(_as_text_or_number, column) for column in others]
+    text = _csv_text(zip(*columns, strict=True), ",", "\n")
+    write_whole(path, text.encode("utf-8", "backslashreplace"))
+
+
+def _as_text(cell: str) -> str:
+    return f"'{cell}" if _FORMULA.match(cell) else cell
+
+
+def _as_text_or_number(cell: str) -> str:
+    """For a cell that was read with its apostrophe, if it had one."""
+    return cell if cell[:1] == "'" or _SIGNED_NUMBER.fullmatch(cell) else _as_text(cell)
+
+
+def _csv_text(rows: Iterable[Sequence[str]], separator: str, ending: str) -> str:
+    text = io.StringIO(newline="")
+    plain = csv.writer(text, delimiter=separator, lineterminator=ending)
+    quoted = csv.writer(text, delimiter=separator, lineterminator=ending, quoting=csv.QUOTE_ALL)
+    for row in rows:
+        # csv may leave bare a line break of the other kind, and an empty cell between spaces.
+        joined = "".join(row)
+        fragile = "\r" in joined or "\n" in joined or (separator == " " and "" in row)
+        (quoted if fragile else plain).writerow(row)
+    return text.getvalue()
 
 
 @dataclass
@@ -113,36 +212,46 @@ def _read_within_limits(path: str | os.PathLike[str]) -> bytes:
     return data
 
 
-def _parse(data: bytes, progress: Callable[[int, int], object]) -> Trace:
+def _lines(source: io.BytesIO) -> Iterator[str]:
+    return io.TextIOWrapper(source, encoding="utf-8-sig", newline="")
+
+
+def _parse(
+    data: bytes, progress: Callable[[int, int], object], read_offsets: bool
+) -> tuple[_Header, Trace]:
     source = io.BytesIO(data)
-    lines = io.TextIOWrapper(source, encoding="utf-8-sig", newline="")
+    lines = _lines(source)
     try:
-        header_row, separator, names = _find_header(lines)
-        rows = _read_rows(lines, separator, header_row)
-        trace = _read_blocks(rows, names, lambda: progress(source.tell(), len(data)))
+        header = _find_header(lines)
+        wanted = [
+            n for n in _NUMBER_COLUMNS if n in header.names and (read_offsets or n != "offset")
+        ]
+        rows = _read_rows(lines, header)
+        trace = _read_blocks(rows, header, wanted, lambda: progress(source.tell(), len(data)))
     except UnicodeDecodeError as error:
         position = source.tell() - len(error.object) + error.start
         row = data.count(b"\n", 0, position) + 1
         raise _Fault("the text is not UTF-8; save the file as CSV in UTF-8", row) from None
     # A whole header alone is the trace of a run that allocated nothing.
     if not len(trace) and not data.endswith((b"\n", b"\r")):
-        raise _Fault("the file is cut short: no blocks follow the header", header_row)
+        raise _Fault("the file is cut short: no blocks follow the header", header.row)
     progress(len(data), len(data))
-    return trace
+    return header, trace
 
 
-def _find_header(lines: Iterator[str]) -> tuple[int, str, list[str]]:
-    """Consume lines up to the header, and return its row, separator and column names."""
+def _find_header(lines: Iterator[str]) -> _Header:
+    """Consume the lines up to the header's."""
     closest: tuple[int, list[str]] | None = None
     for row, line in enumerate(itertools.islice(lines, _HEADER_SEARCH_ROWS), 1):
         if not line.strip():
             continue
         for separator in _SEPARATORS:
-            names = _column_names(line, separator)
+            cells = _cells(line, separator)
+            names = _column_names(cells)
             missing = [name for name in _REQUIRED_COLUMNS if name not in names]
             if not missing:
                 _check_columns(names, row)
-                return row, separator, names
+                return _Header(row, separator, cells, names)
             if closest is None or len(missing) < len(closest[1]):
                 closest = row, missing
     if closest is None:
@@ -151,12 +260,18 @@ def _find_header(lines: Iterator[str]) -> tuple[int, str, list[str]]:
     raise _Fault(f"expected the header id,lower,upper,size; missing: {', '.join(missing)}", row)
 
 
-def _column_names(line: str, separator: str) -> list[str]:
+def _cells(line: str, separator: str) -> list[str]:
     try:
-        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+        return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
     except csv.Error:
         return []
-    return [cell.strip().lower() for cell in cells]
+
+
+def _column_names(cells: list[str]) -> list[str]:
+    """Beside today's name for it, an older one is just another column."""
+    names = [cell.strip().lower() for cell in cells]
+    renamed = {old: new for old, new in _OLDER_NAMES.items() if new not in names}
+    return [renamed.get(name, name) for name in names]
 
 
 def _check_columns(names: list[str], row: int) -> None:
@@ -168,28 +283,31 @@ def _check_columns(names: list[str], row: int) -> None:
             raise _Fault(f"the column {name!r} appears more than once", row)
 
 
-def _read_rows(
-    lines: Iterator[str], separator: str, header_row: int
-) -> Iterator[tuple[int, list[str]]]:
+def _read_rows(lines: Iterator[str], header: _Header) -> Iterator[tuple[int, list[str]]]:
     """Yield the number and cells of each row that is not blank."""
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
-    row = header_row + 1
+    reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=True, strict=True)
+    row = header.row + 1
     try:
         for cells in reader:
             if "".join(cells).strip():
                 yield row, cells
-            row = header_row + reader.line_num + 1
+            row = header.row + reader.line_num + 1
     except csv.Error as error:
         raise _Fault(f"malformed CSV: {error}", row) from None
 
 
 def _read_blocks(
-    rows: Iterator[tuple[int, list[str]]], names: list[str], report: Callable[[], object]
+    rows: Iterator[tuple[int, list[str]]],
+    header: _Header,
+    wanted: list[str],
+    report: Callable[[], object],
 ) -> Trace:
+    names, numerals = header.names, Numerals(header.separator)
+    inclusive = header.written("upper") == "end"
     ids: list[str] = []
-    columns = {name: array("q") for name in _NUMBER_COLUMNS if name in names}
+    columns = {name: array("q") for name in wanted}
     fields = [
-        (name, names.index(name), _MINIMUM.get(name, -MAX_VALUE), values.append)
+        (header.written(name), names.index(name), _MINIMUM.get(name, -MAX_VALUE), values.append)
         for name, values in columns.items()
     ]
     id_index = names.index("id")
@@ -204,25 +322,43 @@ def _read_blocks(
             try:
                 value = int(cells[index])
             except ValueError:
-                value = _spreadsheet_integer(name, cells[index], row)
+                value = _spreadsheet_integer(numerals, name, cells[index], row)
             if not minimum <= value <= MAX_VALUE:
                 raise _Fault(_range_cause(name, value), row)
             append(value)
+        upper[-1] += inclusive
         if upper[-1] <= lower[-1]:
-            raise _Fault(f"upper ({upper[-1]}) must be greater than lower ({lower[-1]})", row)
+            _refuse_ambiguity(numerals)  # the likelier cause
+            order = "at least" if inclusive else "greater than"
+            raise _Fault(
+                f"{header.written('upper')} ({upper[-1] - inclusive}) must be {order} "
+                f"{header.written('lower')} ({lower[-1]})",
+                row,
+            )
         text = cells[id_index].strip()
         ids.append(text[1:] if text[:1] == "'" and _FORMULA.match(text) else text)
         if not len(ids) % _PROGRESS_ROWS:
             report()
+    _refuse_ambiguity(numerals)
     if len(ids) > 1 and _TOTAL.match(ids[-1]) and 2 * columns["size"][-1] == sum(columns["size"]):
         raise _Fault("the row is a total of the others, not a block; remove it", row)
     return Trace(ids, **{name: np.array(values, np.int64) for name, values in columns.items()})
 
 
-def _spreadsheet_integer(name: str, cell: str, row: int) -> int:
+def _refuse_ambiguity(numerals: Numerals) -> None:
+    if place := numerals.ambiguous():
+        row, name, text = place
+        raise _Fault(
+            f"{name} is {text!r}, which is ambiguous: the mark may set off thousands or decimals; "
+            "save the numbers in plain digits",
+            row,
+        )
+
+
+def _spreadsheet_integer(numerals: Numerals, name: str, cell: str, row: int) -> int:
     cell = cell.strip()
-    if match := _ZERO_DECIMALS.fullmatch(cell):
-        return int(match[1])
+    if (value := numerals.read(cell, row, name)) is not None:
+        return value
     if not cell:
         raise _Fault(f"{name} is empty", row)
     raise _Fault(f"{name} is {cell[:40]!r}; write a whole number in plain digits", row)

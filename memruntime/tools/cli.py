@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
+import os
+import sys
 from typing import Any
 
 import click
@@ -29,11 +32,31 @@ class _Commands(click.Group):
         command: click.Command = module.command
         return command
 
-    def invoke(self, ctx: click.Context) -> Any:
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        """Every failure is one line. Click itself ends quietly when the reader of a pipe leaves."""
         try:
-            return super().invoke(ctx)
+            return super().main(*args, **kwargs)
         except Error as error:
-            raise click.ClickException(str(error)) from error
+            message = str(error)
+        except MemoryError:
+            message = "the host is out of memory"
+        except OSError as error:
+            subject = error.filename or _drop_unwritable_output()
+            message = f"{subject}: " * bool(subject) + (error.strerror or str(error))
+        with contextlib.suppress(OSError):
+            click.ClickException(message).show()
+        sys.exit(1)
+
+
+def _drop_unwritable_output() -> str | None:
+    """Names it, if it is. Python would try again at exit, and complain."""
+    try:
+        click.echo(nl=False)
+    except OSError:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
+        return "cannot write the standard output"
+    return None
 
 
 @click.group("memruntime", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import json
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -92,8 +93,11 @@ def stages(subject: str) -> Iterator[Callable[[str], Callable[[float, float], No
 
 def check_outputs(outputs: Iterable[Path | None], keep: Sequence[Path] = ()) -> None:
     """Commands call this before their long work. No output may replace a file in `keep`."""
+    taken = {os.path.realpath(kept): "an input" for kept in keep}
     for path in filter(None, outputs):
-        if not path.parent.is_dir():
+        if not os.path.isdir(path.parent):
             raise FileError(f"{path}: cannot write: there is no folder {path.parent}")
-        if path.resolve() in (kept.resolve() for kept in keep):
-            raise FileError(f"{path}: this is an input; choose another name for the output")
+        real = os.path.realpath(path)
+        if clash := "a folder" if os.path.isdir(path) else taken.get(real):
+            raise FileError(f"{path}: this is {clash}; choose another name for the output")
+        taken[real] = "another output too"

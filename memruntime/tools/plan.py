@@ -11,7 +11,7 @@ import click
 
 from memruntime.allocators.planner import Plan, plan
 from memruntime.allocators.stats import format_bytes
-from memruntime.allocators.traces import Trace, read_trace, write_trace
+from memruntime.allocators.traces import Trace, TraceFile
 from memruntime.errors import ArgumentError, FileError
 from memruntime.tools.console import (
     PATH,
@@ -45,16 +45,19 @@ def command(
     """Place blocks of known lifetimes in one small arena.
 
     FILE.csv has the columns id,lower,upper,size and optionally alignment. A block is live from
-    lower up to, but not at, upper. Offsets already in the file are replaced.
+    lower up to, but not at, upper. Offsets already in the file are replaced. OUT.csv may be
+    FILE.csv itself, and keeps its other columns.
     """
     if not 0 <= seconds < math.inf:
         raise click.BadParameter("must be a finite number, 0 or more", param_hint="--seconds")
     if plot:
         check_plot_path(plot)
     check_outputs((output, plot))
-    trace, result, elapsed = _read_and_plan(file, seconds)
+    check_outputs((plot,), keep=[file])
+    source, result, elapsed = _read_and_plan(file, seconds)
+    trace = source.trace
     if output:
-        write_trace(output, trace, result.offsets)
+        source.write_plan(output, result.offsets)
     if plot:
         _draw(plot, file.name, trace, result)
     if as_json:
@@ -69,10 +72,11 @@ def command(
         show(facts(_rows(result, elapsed)))
 
 
-def _read_and_plan(file: Path, seconds: float) -> tuple[Trace, Plan, float]:
+def _read_and_plan(file: Path, seconds: float) -> tuple[TraceFile, Plan, float]:
     with progress_bar() as bar:
         task = bar.add_task("reading", total=None)
-        trace = read_trace(file, lambda done, total: bar.update(task, completed=done, total=total))
+        source = TraceFile(file, lambda done, total: bar.update(task, completed=done, total=total))
+        trace = source.trace
         bar.reset(task, total=seconds, description="planning")
         started = time.monotonic()
 
@@ -91,7 +95,7 @@ def _read_and_plan(file: Path, seconds: float) -> tuple[Trace, Plan, float]:
             )
         except ArgumentError as error:
             raise FileError(f"{file}: {error}") from error
-    return trace, result, time.monotonic() - started
+    return source, result, time.monotonic() - started
 
 
 def _verdict(result: Plan) -> str:

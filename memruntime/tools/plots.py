@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import math
 import os
 import warnings
@@ -15,6 +16,7 @@ from numpy.typing import ArrayLike
 
 from memruntime.allocators.stats import format_bytes
 from memruntime.errors import FileError
+from memruntime.files import write_whole
 from memruntime.tools.console import printable
 
 if TYPE_CHECKING:
@@ -40,12 +42,11 @@ def saved_figure(path: str | os.PathLike[str], height_inches: float = 5.5) -> It
     check_plot_path(path)
     figure = Figure(figsize=(11, height_inches), dpi=120, layout="constrained")
     yield figure
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph .* missing")  # a name in another script
-            figure.savefig(path)
-    except OSError as error:
-        raise FileError(f"{os.fspath(path)}: cannot write: {error.strerror}") from error
+    picture = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # a name in another script
+        figure.savefig(picture, format=Path(path).suffix[1:].lower())
+    write_whole(path, picture.getvalue())
 
 
 def set_title(axes: Axes, text: str) -> None:

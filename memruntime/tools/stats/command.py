@@ -66,9 +66,12 @@ def command(
     check_outputs((plot, save_trace), paths)
     if run:
         status, snapshots = run_script(paths[0], inputs[1:], silence_stdout=as_json)
+        if snapshots is None:  # an empty trace would pass for the run's own
+            save_trace = None
         findings = [_examine(paths[0], each, comparing) for each in _used(paths[0], snapshots)]
     else:
         status, findings = 0, [_open(path, comparing) for path in paths]
+    written = _write_files(findings, save_trace, plot)
     reports = [report for report, _ in findings]
     means = _geometric_means(reports)
     if as_json:
@@ -80,13 +83,22 @@ def command(
             show_report(report)
         if reports and (comparing or (len(reports) > 1 and not run)):
             show_overview(reports, means)
-    if findings and plot:
-        shown = _largest(findings, stats_plot.MAX_PANELS, plot)
-        stats_plot.draw(plot, [(heading(report), each) for report, each in shown])
-    if save_trace:
-        _save_trace(save_trace, findings)
-    if status:
-        raise SystemExit(status)
+    if status or not written:
+        raise SystemExit(status or 1)
+
+
+def _write_files(findings: list[Finding], trace: Path | None, plot: Path | None) -> bool:
+    """Before any printing, which may be cut short. A failure still leaves the run its report."""
+    try:
+        if trace:
+            _save_trace(trace, findings)
+        if findings and plot:
+            shown = _largest(findings, stats_plot.MAX_PANELS, plot)
+            stats_plot.draw(plot, [(heading(report), each) for report, each in shown])
+    except FileError as error:
+        click.ClickException(str(error)).show()
+        return False
+    return True
 
 
 def _used(script: Path, snapshots: list[Snapshot] | None) -> list[Snapshot]:

@@ -28,6 +28,7 @@ from memruntime.errors import Error, FileError
 from memruntime.storage.allocator import Allocator, observers
 
 _FINISHED = "finished"
+_UNSAVED = "unsaved"
 _INTERRUPTED = 130
 # The child imports this very copy of the package, and then restores the path.
 _BOOTSTRAP = (
@@ -55,6 +56,11 @@ def run_script(
             with contextlib.suppress(KeyboardInterrupt):  # the script gets it too, and then ends
                 child.wait()
         status = child.returncode if child.returncode >= 0 else 128 - child.returncode
+        if Path(folder, _UNSAVED).exists():
+            raise FileError(
+                f"{Path(folder).parent}: cannot write the record of the run; "
+                "set TMPDIR to a folder with room"
+            )
         if not Path(folder, _FINISHED).exists():
             return status, None
         return status, [snapshot.load(path) for path in sorted(Path(folder).glob("*.json"))]
@@ -89,13 +95,14 @@ class _Watcher:
         self._process = os.getpid()
         self._numbers = itertools.count()
         self._watched: dict[int, _Watched] = {}
+        self._unsaved = False
 
     def add(self, allocator: Allocator) -> None:
         if os.getpid() != self._process:
             return
         for number, watched in self._watched.copy().items():
             if watched.allocator() is None and self._watched.pop(number, None) is watched:
-                watched.save()  # and let go of its context
+                self._save(watched)  # and let go of its context
         number = next(self._numbers)
         self._watched[number] = _Watched(allocator, self._folder / f"{number:09}.json")
 
@@ -104,8 +111,16 @@ class _Watcher:
             return
         gc.collect()
         for watched in self._watched.copy().values():
+            self._save(watched)
+        with contextlib.suppress(OSError):
+            (self._folder / (_UNSAVED if self._unsaved else _FINISHED)).touch()
+
+    def _save(self, watched: _Watched) -> None:
+        """A full disk is no reason to stop the script."""
+        try:
             watched.save()
-        (self._folder / _FINISHED).touch()
+        except FileError:
+            self._unsaved = True
 
 
 def _child() -> None:
