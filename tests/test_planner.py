@@ -87,10 +87,26 @@ def test_the_quick_plan_of_a_chain_is_optimal(count):
     assert result.height == result.lower_bound
 
 
-def test_valleys_wider_than_the_window(monkeypatch):
-    monkeypatch.setattr(skyline, "_WINDOW", 3)
-    blocks = scattered(300, seed=0)
-    assert_sound(plan(*blocks), *blocks)
+@pytest.mark.parametrize("seed", range(3))
+def test_passing_over_chunks_changes_no_plan(monkeypatch, seed):
+    lower, upper, size = scattered(300, seed)
+    blocks = lower, lower + (upper - lower) * 9, size
+    for name, value in {"_WINDOW": 5, "_FEW": 2, "_CHUNK": 2}.items():
+        monkeypatch.setattr(skyline, name, value)
+    result = plan(*blocks)
+    assert_sound(result, *blocks)
+    monkeypatch.setattr(skyline._WaitingBlocks, "_first_fitting_chunk", lambda *arguments: 0)
+    monkeypatch.setattr(skyline, "_FEW", 0)
+    assert np.array_equal(plan(*blocks).offsets, result.offsets)
+
+
+def test_a_long_trace_is_placed_once_in_the_order_that_suits_it():
+    step, calls = np.arange(210_000), []
+    size = np.random.default_rng(0).integers(1, 10**6, len(step))
+    result = plan(step, step + 2, size, placing=lambda *call: calls.append(call))
+    assert result.height == result.lower_bound
+    assert len(calls) > 10 and calls == sorted(calls)
+    assert 0.9 * len(step) < calls[-1][0] <= calls[-1][1] == len(step)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -120,7 +136,9 @@ def test_the_budget_ends_a_search_for_an_unreachable_bound(
     assert (result.lower_bound, result.height) == (4, 17)
 
 
-def test_the_overlap_check_agrees_with_comparing_all_pairs():
+@pytest.mark.parametrize("group", [2, 1024])
+def test_the_overlap_check_agrees_with_comparing_all_pairs(monkeypatch, group):
+    monkeypatch.setattr(planner, "_GROUP", group)
     rng = np.random.default_rng(0)
     verdicts = set()
     for _ in range(500):
@@ -136,7 +154,7 @@ def test_the_overlap_check_agrees_with_comparing_all_pairs():
 
 
 def test_every_plan_is_checked(monkeypatch):
-    monkeypatch.setattr(skyline, "_place", lambda blocks, _: np.zeros(len(blocks), np.int64))
+    monkeypatch.setattr(skyline, "_place", lambda blocks, *_: np.zeros(len(blocks), np.int64))
     with pytest.raises(CorruptionError):
         plan([0, 0], [1, 1], [8, 8])
 

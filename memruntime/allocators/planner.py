@@ -10,7 +10,6 @@ from __future__ import annotations
 import itertools
 import math
 import time
-from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -27,8 +26,10 @@ MAX_TOTAL_BYTES = 1 << 60
 # The quick setting counts work, not time, so that it is deterministic.
 _QUICK_PLACEMENTS = 1500
 _QUICK_MIN_ORDERS, _QUICK_MAX_ORDERS = 4, 24
+_QUICK_MAX_PLACEMENTS = 400_000  # unless one order alone has more
 # For more orders, the search at the bound, and the search below the best height.
 _TIME_SHARES = (1, 6, 3)
+_GROUP = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,13 +49,15 @@ def plan(
     alignment: ArrayLike = 1,
     seconds: float | None = None,
     progress: Callable[[int, int], object] | None = None,
+    placing: Callable[[int, int], object] | None = None,
 ) -> Plan:
     """Place blocks, each live over `[lower, upper)`, in as low an arena as can be found.
 
     `alignment` is one number, or one for each block. The height and the bound count sizes rounded
     up to the alignment that all blocks share. `seconds=None` is quick and deterministic. Otherwise
     the plan is improved until it meets the bound or the time is up, with calls to
-    `progress(height, lower_bound)` on the way. The first placement is always completed.
+    `progress(height, lower_bound)` on the way. The first placement is always completed, and a
+    long one calls `placing(done, total)`.
     """
     if seconds is not None and not seconds >= 0:
         raise ArgumentError(f"seconds must be 0 or more, not {seconds}")
@@ -63,7 +66,7 @@ def plan(
     size = size + -size % np.gcd.reduce(alignment)
     used = size > 0
     blocks = Lifetimes.from_times(lower[used], upper[used], size[used], alignment[used])
-    best = _first_plan(blocks, deadline)
+    best = _first_plan(blocks, deadline, placing or (lambda done, total: None))
     if seconds is not None:
         _improve(blocks, best, deadline, progress or (lambda height, bound: None))
     offsets = np.zeros(len(size), np.int64)
@@ -75,24 +78,49 @@ def plan(
 def check_no_overlap(lower: Ints, upper: Ints, size: Ints, offsets: Ints) -> None:
     """Raise CorruptionError if two blocks share a byte while both are live."""
     used = np.flatnonzero(size)
-    times = np.concatenate([upper[used], lower[used]])
-    born = np.arange(len(times)) >= len(used)
-    block = np.tile(used, 2)
-    # Ties go by address, so that the list mostly changes at its cheap end.
-    events = np.lexsort((np.where(born, offsets[block], -offsets[block]), born, times))
-    starts, stops = offsets.tolist(), (offsets + size).tolist()
-    live_starts: list[int] = []
-    live: list[int] = []
-    for index, is_birth in zip(block[events].tolist(), born[events].tolist(), strict=True):
-        at = bisect_left(live_starts, starts[index])
+    by_address = used[np.argsort(offsets[used], kind="stable")]
+    # Ranks count from 1. Rank 0 is always live, and closes the ring of live blocks.
+    starts = [math.inf, *offsets[by_address].tolist()]
+    stops = [-math.inf, *(offsets + size)[by_address].tolist()]
+    below, above = [0] * len(starts), [0] * len(starts)
+    live = _RankSet(len(starts))
+    events = np.argsort(np.concatenate([upper[by_address], lower[by_address]]), kind="stable")
+    for event in events.tolist():
+        is_birth, rank = divmod(event, len(used))
+        rank += 1
         if not is_birth:
-            del live_starts[at], live[at]
+            live.remove(rank)
+            above[below[rank]], below[above[rank]] = above[rank], below[rank]
             continue
-        for other in live[max(at - 1, 0) : at + 1]:
-            if starts[other] < stops[index] and starts[index] < stops[other]:
-                raise CorruptionError(f"blocks {other} and {index} overlap at time {lower[index]}")
-        live_starts.insert(at, starts[index])
-        live.insert(at, index)
+        under = below[rank] = live.add_above(rank)
+        over = above[rank] = above[under]
+        above[under] = below[over] = rank
+        if stops[under] > starts[rank] or stops[rank] > starts[over]:
+            index = by_address[rank - 1]
+            other = by_address[(under if stops[under] > starts[rank] else over) - 1]
+            raise CorruptionError(f"blocks {other} and {index} overlap at time {lower[index]}")
+
+
+class _RankSet:
+    """Holds 0 from the start. A flag for each group of ranks keeps every search short."""
+
+    def __init__(self, count: int) -> None:
+        self._ranks, self._groups = bytearray(count), bytearray(count // _GROUP + 1)
+        self._ranks[0] = self._groups[0] = 1
+
+    def add_above(self, rank: int) -> int:
+        """Add a rank, and return the next lower one."""
+        group = rank // _GROUP
+        self._ranks[rank] = self._groups[group] = 1
+        lower = self._ranks.rfind(1, group * _GROUP, rank)
+        if lower < 0:
+            lower = self._ranks.rfind(1, 0, (self._groups.rfind(1, 0, group) + 1) * _GROUP)
+        return lower
+
+    def remove(self, rank: int) -> None:
+        group = rank // _GROUP
+        self._ranks[rank] = 0
+        self._groups[group] = self._ranks.find(1, group * _GROUP, (group + 1) * _GROUP) >= 0
 
 
 def _checked_columns(
@@ -129,12 +157,22 @@ def _integers(name: str, values: ArrayLike) -> Ints:
     return column.astype(np.int64)
 
 
-def _first_plan(blocks: Lifetimes, deadline: float) -> Ints:
+def _first_plan(blocks: Lifetimes, deadline: float, placing: Callable[[int, int], object]) -> Ints:
     if not len(blocks):
         return np.zeros(0, np.int64)
     orders = min(max(_QUICK_PLACEMENTS // len(blocks), _QUICK_MIN_ORDERS), _QUICK_MAX_ORDERS)
+    orders = min(orders, max(_QUICK_MAX_PLACEMENTS // len(blocks), 1))
+    placed = 0
+
+    def advance(count: int) -> None:
+        nonlocal placed
+        placed += count
+        placing(placed, orders * len(blocks))
+
     plans = []
-    for offsets in itertools.islice(skyline_plans(blocks, blocks.lower_bound, deadline), orders):
+    for offsets in itertools.islice(
+        skyline_plans(blocks, blocks.lower_bound, deadline, advance), orders
+    ):
         plans.append(offsets)
         if blocks.height(offsets) == blocks.lower_bound:
             break

@@ -75,14 +75,20 @@ def command(
 def _read_and_plan(file: Path, seconds: float) -> tuple[TraceFile, Plan, float]:
     with progress_bar() as bar:
         task = bar.add_task("reading", total=None)
-        source = TraceFile(file, lambda done, total: bar.update(task, completed=done, total=total))
+
+        def advance(done: int, total: int) -> None:
+            bar.update(task, completed=done, total=total)
+
+        source = TraceFile(file, advance)
         trace = source.trace
-        bar.reset(task, total=seconds, description="planning")
+        bar.reset(task, description="planning")
         started = time.monotonic()
 
         def report(height: int, bound: int) -> None:
             description = f"planning: {height / bound - 1:.2%} over the bound"
-            bar.update(task, completed=time.monotonic() - started, description=description)
+            bar.update(
+                task, completed=time.monotonic() - started, total=seconds, description=description
+            )
 
         try:
             result = plan(
@@ -92,6 +98,7 @@ def _read_and_plan(file: Path, seconds: float) -> tuple[TraceFile, Plan, float]:
                 alignment=1 if trace.alignment is None else trace.alignment,
                 seconds=seconds or None,
                 progress=report,
+                placing=advance,
             )
         except ArgumentError as error:
             raise FileError(f"{file}: {error}") from error
