@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import memruntime as mr
-from memruntime.allocators.blocks import Request
+from memruntime.allocators.blocks import NoBacking, Request
 from memruntime.allocators.budget import Budget
-from memruntime.allocators.holes import Holes
+from memruntime.allocators.heap import Heap
 from memruntime.allocators.pool import Pool
 from memruntime.allocators.pooled import PooledPool
 from memruntime.allocators.traces import read_trace
@@ -86,13 +86,15 @@ def test_threads(kind):
 def test_taking_and_giving_from_inside_an_allocation(kind):
     inner = []
 
-    def create(size, image):
-        if not inner:
-            inner.append(None)
-            pool.give(pool.take(50))
-            inner.append(pool.take(100))
+    class Interrupted(NoBacking):
+        def create(self, size, image):
+            if not inner:
+                inner.append(None)
+                pool.give(pool.take(50))
+                inner.append(pool.take(100))
+            return super().create(size, image)
 
-    pool = kind(create)
+    pool = kind(Interrupted())
     outer = pool.take(1000)
     pool.validate()
     assert pool.stats().requested_bytes == 1100
@@ -122,12 +124,12 @@ def test_an_interrupt_leaves_the_pool_whole(monkeypatch):
     kept = [pool.take(size) for size in (1000, 2000, 3000)]
     pool.give(kept.pop(1))
 
-    def interrupted(self, start, size):
-        self.remove(start)
+    def interrupted(self, block, start):
+        self.close(start)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(Holes, "carve", interrupted)
+        patch.setattr(Heap, "occupy", interrupted)
         with pytest.raises(KeyboardInterrupt):
             pool.take(500)
     pool.validate()

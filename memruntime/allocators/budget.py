@@ -7,6 +7,7 @@ import weakref
 from typing import TYPE_CHECKING
 
 from memruntime.errors import OutOfMemoryError
+from memruntime.locking import locked
 
 if TYPE_CHECKING:
     from memruntime.allocators.pool import Pool
@@ -19,8 +20,10 @@ class Budget:
         self._pools: list[weakref.ref[Pool]] = []
 
     def join(self, pool: Pool) -> None:
-        with self.lock:
+        def add() -> None:
             self._pools = [weakref.ref(member) for member in (*self.pools, pool)]
+
+        locked(self.lock, add)
 
     @property
     def pools(self) -> list[Pool]:
@@ -28,11 +31,24 @@ class Budget:
 
     @property
     def reserved(self) -> int:
+        """With the bytes that linger."""
         return sum(pool.reserved for pool in self.pools)
 
     def allows(self, size: int) -> bool:
-        return self.limit is None or self.reserved + size <= self.limit
+        """Whether `size` more bytes fit, once the driver has back all that was released."""
+        return self.limit is None or sum(pool.held for pool in self.pools) + size <= self.limit
 
-    def check(self, size: int) -> None:
+    def collect(self, wait: bool) -> bool:
+        """Let the driver have back what was released. False if nothing lingered."""
+        backings = [pool.backing for pool in self.pools if pool.backing.lingering]
+        for backing in backings:
+            backing.collect(wait)
+        return bool(backings)
+
+    def clear_for(self, size: int) -> None:
+        """Return when `size` more bytes are within the limit, or raise if waiting is no use."""
         if not self.allows(size):
             raise OutOfMemoryError("the limit is reached")
+        for wait in (False, True):
+            if self.limit is not None and self.reserved + size > self.limit:
+                self.collect(wait)

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from memruntime.allocators.blocks import Block, Key, Source
+from memruntime.allocators.blocks import SLAB_SPACING, Block, Key, Source
 from memruntime.allocators.lifetimes import Ints
-from memruntime.allocators.pool import SLAB_SPACING, Pool
+from memruntime.allocators.pool import Pool
 from memruntime.allocators.traces import Trace
 
 

@@ -4,8 +4,11 @@ Each request then gets a slab of its own, which goes back to the driver when the
 
 A free never blocks: it leaves the block in `_recent` or `_returned` with one atomic operation, and
 whoever next holds the lock settles it. A request for exactly what was just freed is served from
-those, mostly without the lock. Any other request first settles everything. So the live bytes can reach a
-new peak only under the lock, and the fast path has no books to keep.
+those, mostly without the lock. Any other request first settles everything. So the live bytes can
+reach a new peak only under the lock, and the fast path has no books to keep.
+
+The truth is `slabs`, `live` and each block's place, and each changes in one line. After an
+interrupt, everything else is derived from them again.
 """
 
 from __future__ import annotations
@@ -17,21 +20,29 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, TypeVar
 
-from memruntime.allocators.blocks import Block, Key, Slab, WholeBuffer
+from memruntime.allocators.blocks import (
+    MOVABLE,
+    SLAB_SPACING,
+    WHOLE,
+    Backing,
+    Block,
+    Key,
+    NoBacking,
+    Placement,
+    Request,
+    Slab,
+)
 from memruntime.allocators.budget import Budget
 from memruntime.allocators.stats import Stats, format_bytes
 from memruntime.errors import ArgumentError, CorruptionError, OutOfMemoryError, StateError
+from memruntime.locking import locked
 
-# Slabs lie this far apart in one address space, so that holes of different slabs never touch.
-SLAB_SPACING = 1 << 64
-
-Create = Callable[[int, Hashable | None], Any]
 Rescue = Callable[[Callable[[], Block], int], Block]
 T = TypeVar("T")
 
 _TWINS_SOUGHT = 4
 _LARGEST_TWIN = 256 << 10  # larger blocks waste less if they are merged and placed anew
-_NO_SLAB = Slab(0, 0, None)
+_NO_SLAB = Slab(0)
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -39,16 +50,13 @@ def round_up(value: int, multiple: int) -> int:
 
 
 class Pool:
-    """`create(size, image)` gets memory from the driver, or raises `OutOfMemoryError`.
-
-    `rescue(retry, nbytes)` is called, outside the lock, when a request cannot be met.
-    """
+    """`rescue(retry, nbytes)` is called, outside the lock, when a request cannot be met."""
 
     kind = "naive"
 
     def __init__(
         self,
-        create: Create = lambda size, image: None,
+        backing: Backing | None = None,
         *,
         alignment: int = 512,
         max_slab: int = 1 << 62,
@@ -56,52 +64,78 @@ class Pool:
         guard: int = 0,
         rescue: Rescue | None = None,
     ) -> None:
+        self.backing: Backing = NoBacking() if backing is None else backing
         self.alignment = alignment
         self.max_slab = max_slab
         self.guard = guard
         self.budget = budget or Budget()
         self.slabs: dict[int, Slab] = {}
         self.live: dict[Block, None] = {}
-        self.requested = self.reserved = 0
+        self.stranded: list[Block] = []  # on the host, after a move that could not be finished
+        self.requested = self.held = 0
         self.peak_requested = self.peak_reserved = 0
-        self.allocations = self.driver_allocations = 0
-        self._create = create
+        self.allocations = self.driver_allocations = self.moves = self.moved_bytes = 0
+        self.on_move: Callable[[Block, int], object] | None = None  # also gets the reserved bytes
         self._rescue = rescue
         self._addresses = itertools.count(SLAB_SPACING, SLAB_SPACING)
         self._recent: dict[Key, Block] = {}
         self._returned: deque[Block] = deque()
+        self._pinned: deque[Block] = deque()  # freed, but still in use
         self._caching = False
         self._refusal: str | None = None
         self._lock = self.budget.lock
         self._busy = False  # the lock's owner is in the middle of a change
+        self._damaged = False  # a change was cut short
         self.budget.join(self)
+
+    @property
+    def reserved(self) -> int:
+        return self.held + self.backing.lingering
 
     def take(self, key: Key) -> Block:
         block = self._recent.pop(key, None)
         if block is None:
-            block = self._take_twin(key) if self._returned else None
-            if block is None:
-                return self._take_new(key)
+            try:
+                return locked(self._lock, self._serve, key)
+            except OutOfMemoryError:
+                length = key if isinstance(key, int) else key.length
+                if self._rescue is None or length > self.max_slab:
+                    raise
+            return self._rescue(partial(locked, self._lock, self._serve, key), length)
         self.allocations += 1
         block.name = None
         return block
 
     def give(self, block: Block) -> None:
-        if not self._caching:
-            self._returned.append(block)
-            if self._lock.acquire(blocking=False):
-                try:
-                    self.settle()
-                finally:
-                    self._lock.release()
+        if block.pins or not self._caching:
+            self._give_uncached(block)
         elif self._recent.setdefault(block.key, block) is not block:
             self._returned.append(block)
 
     def settle(self) -> None:
         self._exclusively(self._drop_idle if self._refusal else bool)
 
-    def trim(self) -> None:
+    def trim(self, compact: bool = True) -> None:
+        """Release idle slabs, and with `compact` those that moves on the device can empty."""
         self._exclusively(self._drop_idle)
+        if compact and not self._refusal:
+            self._exclusively(self._compact)
+
+    def detach(self, block: Block) -> bool:
+        """Leave a block its slab until it is freed, if it is alone in one of about its size."""
+        if block.slab.address and not block.has_slab:
+            self._exclusively(self._detach, block)
+        return block.has_slab
+
+    def restore(self) -> None:
+        """Bring the stranded blocks back, or raise `OutOfMemoryError`."""
+        self._exclusively(self._restore)
+        if self.stranded:
+            raise OutOfMemoryError("the blocks that are being moved are still on the host")
+
+    def shrink(self, enough: Callable[[], bool], move: bool) -> None:
+        """Release memory for another pool's request, until `enough()`."""
+        self._exclusively(self._shrink, enough, move and not self._refusal)
 
     def close(self, reason: str) -> None:
         """Refuse new requests, and return memory to the driver as it is freed."""
@@ -118,23 +152,39 @@ class Pool:
         self._busy = True
 
     def reset_peaks(self) -> None:
-        with self._lock:
-            self.settle()
+        def reset() -> None:
             self.peak_requested, self.peak_reserved = self.requested, self.reserved
+
+        self._exclusively(reset)
 
     def contents(self) -> tuple[list[Slab], list[Block]]:
         """The slabs and the live blocks at one moment."""
-        with self._lock:
+
+        def look() -> tuple[list[Slab], list[Block]]:
             self.settle()
             return list(self.slabs.values()), list(self.live)
 
+        return locked(self._lock, look)
+
     def stats(self) -> Stats:
-        slabs, blocks = self.contents()
+        return locked(self._lock, self._stats)
+
+    def validate(self) -> None:
+        """Check every invariant, and raise `CorruptionError` for the first that fails."""
+        broken = self._exclusively(self._broken_invariants)
+        if broken:
+            raise CorruptionError(f"the {self.kind} pool is corrupt: {broken[0]}")
+
+    def _stats(self) -> Stats:
+        slabs, live = self.contents()
+        if self.backing.lingering:
+            self._exclusively(self.backing.collect, False)
+        blocks = [block for block in live if block.slab.address]
         requested = sum(block.charged for block in blocks)
         occupied = sum(block.size for block in blocks)
         mirrors = sum(block.size for block in blocks if not block.charged)
         in_use = sum(slab.size for slab in {block.slab for block in blocks})
-        reserved = sum(slab.size for slab in slabs)
+        reserved = sum(slab.size for slab in slabs) + self.backing.lingering
         return Stats(
             requested_bytes=requested,
             reserved_bytes=reserved,
@@ -147,32 +197,76 @@ class Pool:
             fragmented_bytes=in_use - occupied,
             idle_bytes=reserved - in_use,
             image_bytes=sum(slab.size for slab in slabs if slab.is_image),
-            live_blocks=len(blocks),
+            live_blocks=len(live),
+            moves=self.moves,
+            moved_bytes=self.moved_bytes,
+            fixed_bytes=sum(block.charged or block.length for block in blocks if block.is_fixed),
+            fixed_reserved_bytes=sum(
+                slab.size for slab in slabs if slab.placement != MOVABLE and not slab.is_image
+            ),
         )
 
-    def validate(self) -> None:
-        """Check every invariant, and raise `CorruptionError` for the first that fails."""
-        broken = self._exclusively(self._broken_invariants)
-        if broken:
-            raise CorruptionError(f"the {self.kind} pool is corrupt: {broken[0]}")
+    def _give_uncached(self, block: Block) -> None:
+        (self._pinned if block.pins else self._returned).append(block)
+        if self._caching:
+            return
+        try:  # as `locked`, but it never waits
+            if self._lock.acquire(blocking=False):
+                self.settle()
+        finally:
+            try:  # noqa: SIM105
+                self._lock.release()
+            except RuntimeError:
+                pass
 
-    def _take_twin(self, key: Key) -> Block | None:
-        """`_recent` holds one block of each size. Any more of that size are among the returned."""
-        with self._lock:
-            returned = self._returned
-            for _ in range(0 if self._busy or not self._caching else _TWINS_SOUGHT):
-                if not returned:
-                    break
-                block = returned.pop()
-                if block.key == key and block.size <= _LARGEST_TWIN:
-                    return block
-                returned.appendleft(block)
-        return None
-
-    def _take_new(self, key: Key) -> Block:
-        charged, length, image = (key, key, None) if isinstance(key, int) else key
+    def _serve(self, key: Key) -> Block:
+        """The lock is held. This is `_exclusively` written out, as sizes that change all come here."""
         if self._refusal:
             raise StateError(self._refusal)
+        if self._returned and not self._busy and (twin := self._take_twin(key)):
+            return twin
+        if isinstance(key, int):
+            charged = length = key
+        else:
+            charged, length = key.charged, key.length
+        size = length + self.guard
+        size += -size % self.alignment
+        if not 0 < length <= size <= self.max_slab:
+            size = self._odd_size(length)
+        block = Block(key, charged, length, _NO_SLAB, 0, size)
+        if self._busy:  # a finaliser inside an allocation: leave the policy's state alone
+            if size:
+                Pool._place(self, block)
+            self.live[block] = None
+            self.requested += charged
+            self.peak_requested = max(self.peak_requested, self.requested)
+            self.allocations += 1
+            return block
+        try:
+            self._busy = True
+            self._settle_frees()
+            if size:
+                try:
+                    self._place(block)
+                except OutOfMemoryError as refusal:
+                    self._place_in_need(block, refusal)
+            self.live[block] = None
+            self.allocations += 1
+            self.requested += charged
+            if self.requested > self.peak_requested:
+                self.peak_requested = self.requested
+            return block
+        except OutOfMemoryError:
+            raise
+        except BaseException:  # an interrupt can land between any two lines
+            self._damaged = True
+            self.live.pop(block, None)
+            self._repair()
+            raise
+        finally:
+            self._busy = False
+
+    def _odd_size(self, length: int) -> int:
         if length < 0:
             raise ArgumentError(f"cannot allocate {length} bytes; a size is 0 or more")
         if length > self.max_slab:
@@ -180,127 +274,187 @@ class Pool:
                 f"cannot allocate {length} bytes: the device's largest allocation is "
                 f"{self.max_slab} bytes ({format_bytes(self.max_slab)}); split the data"
             )
-        size = min(image.size, self.max_slab) if isinstance(image, WholeBuffer) else length
-        if length and image is None:
-            size += self.guard + -(length + self.guard) % self.alignment
-            if size > self.max_slab:
-                size = self.max_slab
+        return length and self.max_slab
 
-        try:
-            return self._attempt(key, charged, length, size, image)
-        except OutOfMemoryError:
-            if self._rescue is None:
-                raise
-        return self._rescue(partial(self._attempt, key, charged, length, size, image), length)
-
-    def _attempt(self, *request: Any) -> Block:
-        block = self._exclusively(self._open, type(self)._place, *request)
-        # None: this is a finaliser inside an allocation, so leave the policy's state alone.
-        return block or self._open(Pool._place, *request)
-
-    def _open(
-        self,
-        place: Callable[[Any, int, int, Hashable | None], tuple[Slab, int]],
-        key: Key,
-        charged: int,
-        length: int,
-        size: int,
-        image: Hashable | None,
-    ) -> Block:
-        slab, offset = place(self, charged, size, image) if size else (_NO_SLAB, 0)
-        block = Block(key, charged, length, slab, offset, size if size < slab.size else slab.size)
-        self.live[block] = None
-        self.allocations += 1
-        self.requested += charged
-        if self.requested > self.peak_requested:
-            self.peak_requested = self.requested
-        return block
+    def _take_twin(self, key: Key) -> Block | None:
+        """`_recent` holds one block of each size. Any more of that size are among the returned."""
+        returned = self._returned
+        for _ in range(_TWINS_SOUGHT if self._caching else 0):
+            if not returned:
+                break
+            if returned[-1].key == key and returned[-1].size <= _LARGEST_TWIN:
+                block = returned.pop()
+                if block.key == key:  # unless another thread has just freed one
+                    self.allocations += 1
+                    block.name = None
+                    return block
+                returned.append(block)
+            returned.rotate()
+        return None
 
     def _exclusively(self, change: Callable[..., T], *arguments: Any) -> T | None:
         """Settle the frees and then run `change`. Does nothing from inside another change."""
-        with self._lock:
-            if self._busy:
-                return None
-            try:
-                self._busy = True
-                self._settle_frees()
-                return change(*arguments)
-            except OutOfMemoryError:
-                raise
-            except BaseException:  # an interrupt can land between any two lines
-                self._rebuild()
-                raise
-            finally:
-                self._busy = False
+        return locked(self._lock, self._change, change, arguments)
+
+    def _change(self, change: Callable[..., T], arguments: tuple[Any, ...]) -> T | None:
+        if self._busy:
+            return None
+        try:
+            self._busy = True
+            self._settle_frees()
+            return change(*arguments)
+        except OutOfMemoryError:
+            raise
+        except BaseException:
+            self._damaged = True
+            self._repair()
+            raise
+        finally:
+            self._busy = False
+
+    def _repair(self) -> None:
+        self._rebuild()
+        self._damaged = False
 
     def _settle_frees(self) -> None:
-        recent, returned = self._recent, self._returned
+        if self._damaged:
+            self._repair()
+        recent, returned, live = self._recent, self._returned, self.live
+        if self._pinned:
+            for _ in range(len(self._pinned)):
+                (self._pinned if self._pinned[0].pins else returned).append(self._pinned.popleft())
         while recent:
             try:
                 returned.append(recent.popitem()[1])
             except KeyError:  # another thread took the last one
                 break
-        for _ in range(len(returned)):
-            block = returned.popleft()
-            if block.lent:  # its handle is being released just now
-                returned.append(block)
-                continue
-            del self.live[block]
+        while returned:
+            del live[(block := returned.popleft())]
             self.requested -= block.charged
-            block.handle = block.alias = None  # they must not outlive the range's next owner
-            if block.size:
+            if block.slab.address:
                 self._vacate(block)
+            elif block.size:
+                self.stranded.remove(block)
 
-    def _acquire(self, size: int, image: Hashable | None = None) -> Slab:
-        self.budget.check(size)
-        slab = Slab(next(self._addresses), size, self._create(size, image), image)
-        self.budget.check(size)  # a finaliser may have allocated meanwhile
-        self.slabs[slab.address] = slab
-        self.reserved += size
+    def _place_in_need(self, block: Block, refusal: OutOfMemoryError) -> None:
+        """Drop every cache of the budget's pools, and then move blocks, until the request fits."""
+
+        def placed() -> bool:
+            if block.slab is _NO_SLAB:
+                try:
+                    self._place(block)
+                except OutOfMemoryError:
+                    return False
+            return True
+
+        for move in (False, True):
+            for pool in self.budget.pools:
+                if pool is not self and block.slab is _NO_SLAB:
+                    pool.shrink(placed, move)
+            if block.slab is _NO_SLAB:
+                self._shrink(placed, move)
+            if placed():
+                return
+        raise refusal
+
+    def _acquire(self, size: int, placement: Placement, image: Hashable | None = None) -> Slab:
+        backing, budget, address = self.backing, self.budget, next(self._addresses)
+        if backing.lingering:
+            backing.collect(False)
+        budget.clear_for(size)
+        if backing.lingering and self.reserved + size > self.peak_reserved:
+            backing.collect(True)
+        try:
+            slab = self.slabs[address] = backing.create(size, image)
+        except OutOfMemoryError:
+            if not budget.collect(True):
+                raise
+            slab = self.slabs[address] = backing.create(size, image)
+        slab.address, slab.placement = address, placement
+        self.held += size
         self.driver_allocations += 1
+        if not budget.allows(0):  # a finaliser allocated meanwhile
+            self._release(slab)
+            raise OutOfMemoryError("the limit is reached")
         self.peak_reserved = max(self.peak_reserved, self.reserved)
         return slab
 
-    def _release(self, slab: Slab) -> None:
-        del self.slabs[slab.address]
-        self.reserved -= slab.size
+    def _acquire_for(self, block: Block, placement: Placement, roomy: int = 0) -> Slab:
+        """A slab of `roomy` bytes if they can be had. Rounding must not make a request fail."""
+        least = block.size if self.guard or not block.charged else block.length
+        for size in (min(roomy, self.max_slab), block.size):
+            if size >= block.size and size > least:
+                try:
+                    return self._acquire(size, placement)
+                except OutOfMemoryError:
+                    pass
+        slab = self._acquire(least, placement)
+        block.size = least
+        return slab
 
-    def _acquire_unrounded(self, charged: int, size: int) -> Slab:
-        """Rounding must not push a request that fits past the limit."""
-        fits_only_exactly = charged and not self.guard and not self.budget.allows(size)
-        return self._acquire(charged if fits_only_exactly else size)
+    def _release(self, slab: Slab) -> None:
+        self.held -= slab.size
+        self.backing.release(self.slabs.pop(slab.address))
 
     # What a policy overrides.
 
-    def _place(self, charged: int, size: int, image: Hashable | None) -> tuple[Slab, int]:
-        if image is None:
-            return self._acquire_unrounded(charged, size), 0
-        return self._acquire(size, image), 0
+    def _place(self, block: Block) -> None:
+        """Set the block's slab and offset."""
+        key = block.key
+        if isinstance(key, int):
+            block.slab = self._acquire_for(block, MOVABLE)
+        elif key.image is None:
+            block.slab = self._acquire_for(block, key.placement)
+        else:
+            block.size = block.length
+            block.slab = self._acquire(block.size, WHOLE, key.image)
 
     def _vacate(self, block: Block) -> None:
         self._release(block.slab)
 
+    def _detach(self, block: Block) -> None:
+        block.key = Request(block.charged, block.length, None, WHOLE)  # as the warm path sees it
+        block.slab.placement = WHOLE
+
     def _drop_idle(self) -> None:
         pass
 
+    def _compact(self) -> None:
+        pass
+
+    def _shrink(self, enough: Callable[[], bool], move: bool) -> None:
+        self._drop_idle()
+
+    def _restore(self) -> None:
+        pass
+
     def _rebuild(self) -> None:
-        """Derive all other state from `live` and `slabs`."""
-        in_use = {block.slab.address for block in list(self.live)}
-        self.slabs = {address: self.slabs[address] for address in in_use if address}
+        """Derive all other state from `live` and `slabs`, and release the slabs with no block."""
+        slabs = list(self.slabs.items())  # first, since a finaliser may add a slab and its block
+        blocks = list(self.live)
+        self.stranded[:] = [block for block in blocks if block.size and not block.slab.address]
+        in_use = {block.slab for block in blocks}
+        for address, slab in slabs:
+            if slab not in in_use:
+                self.backing.release(self.slabs.pop(address))
         self.requested = sum(block.charged for block in list(self.live))
-        self.reserved = sum(slab.size for slab in list(self.slabs.values()))
+        self.held = sum(slab.size for slab in list(self.slabs.values()))
+        self.peak_requested = max(self.peak_requested, self.requested)
+        self.peak_reserved = max(self.peak_reserved, self.reserved)
 
     def _broken_invariants(self) -> list[str]:
         blocks = sorted(self.live, key=lambda block: (block.slab.address, block.offset))
-        placed = [block for block in blocks if block.size]
+        placed = [block for block in blocks if block.slab.address]
         holds = {
             "requested bytes do not add up": self.requested == sum(b.charged for b in blocks),
-            "reserved bytes do not add up": self.reserved
+            "reserved bytes do not add up": self.held
             == sum(slab.size for slab in list(self.slabs.values())),
             "a peak is below the present": self.peak_requested >= self.requested
-            and self.peak_reserved >= self.reserved,
+            and self.peak_reserved >= self.held,
             "the limit is exceeded": self.budget.allows(0),
-            "a block is misaligned": all(b.offset % self.alignment == 0 for b in placed),
+            "a block is misaligned": all(
+                b.offset % self.alignment == 0 == b.offset % (b.alignment or 1) for b in placed
+            ),
             "a block lies outside the slabs": all(
                 b.slab.address in self.slabs and b.length <= b.size <= b.slab.size - b.offset
                 for b in placed
@@ -309,5 +463,7 @@ class Pool:
                 a.slab is not b.slab or a.offset + a.size <= b.offset
                 for a, b in itertools.pairwise(placed)
             ),
+            "the stranded blocks are not exactly those on the host": set(self.stranded)
+            == {b for b in blocks if b.size and not b.slab.address},
         }
         return [fault for fault, fine in holds.items() if not fine]

@@ -1,25 +1,17 @@
-"""The pooled policy: best fit in one class of slabs.
-
-- A request takes the start of the smallest hole that holds it. Freed blocks merge with their
-  neighbours. Separate pools for small and large blocks waste more.
-- With no such hole, every empty slab is too small. They are all released, and only then does the pool
-  grow, by the request or by `MIN_SLAB`. Slabs are thus only ever traded for a larger one, so a loop of
-  fixed shapes soon stops reaching the driver.
-- An empty slab that dwarfs the request is left whole and a new one is made, since one small block that
-  lives long would pin it for good. Under a limit, a slab that is much of it is spared more readily.
-- Images are whole slabs, kept by `ImageShelf`.
-"""
+"""The pooled policy: best fit."""
 
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Hashable
 from typing import Any
 
-from memruntime.allocators.blocks import Block, Slab
-from memruntime.allocators.holes import Holes
+from memruntime.allocators.blocks import FIXED, MOVABLE, WHOLE, Block, Slab
+from memruntime.allocators.buffers import BufferShelf, is_snug, roomy
+from memruntime.allocators.heap import Heap
 from memruntime.allocators.images import ImageShelf
-from memruntime.allocators.pool import SLAB_SPACING, Pool
+from memruntime.allocators.pool import Pool
 from memruntime.errors import OutOfMemoryError
 
 MIN_SLAB = 1 << 20
@@ -27,68 +19,99 @@ DWARFS = 32
 
 
 class PooledPool(Pool):
+    """With `whole`, every block gets a slab of about its own size."""
+
     kind = "pooled"
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, whole: bool = False, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._caching = True
-        self._holes = Holes()
-        self._empty: dict[int, Slab] = {}
-        self._shelf = ImageShelf()
+        self._whole = whole
+        self._forget()
 
-    def _place(self, charged: int, size: int, image: Hashable | None) -> tuple[Slab, int]:
-        if image is not None:
-            return self._place_image(charged or size, size, image), 0
-        start = self._holes.best_fit(size)
-        if start is None:
+    def _forget(self) -> None:
+        self._movable, self._fixed = Heap(MOVABLE), Heap(FIXED)
+        self._images, self._buffers = ImageShelf(), BufferShelf()
+        self._detached: dict[Slab, Heap] = {}
+
+    def _place(self, block: Block) -> None:
+        key, heap, step = block.key, self._movable, 0
+        if not isinstance(key, int):
+            if key.image is not None:
+                return self._place_image(block, key.image)
+            if key.placement == WHOLE:
+                return self._place_whole(block)
+            if key.placement == FIXED:
+                heap = self._fixed
+            step = math.lcm(key.alignment, self.alignment)
+        if self._whole:
+            return self._place_whole(block)
+        hole = heap.best_fit(block.size, step)
+        if hole is None:
             self._release_empty_slabs()
-            self._release_all(self._shelf.make_room(size))
-            start = self._grow(charged, size)
-        elif start in self._empty and self._is_worth_sparing(self._empty[start], size):
+            self._release_all(self._images.make_room(block.size))
+            self._release_all(self._buffers.make_room(block.size))
+            hole = self._grow(heap, block)
+        elif not hole[1].used and hole[1].size > DWARFS * max(block.size, MIN_SLAB // 2):
             with contextlib.suppress(OutOfMemoryError):
-                start = self._grow(charged, size)
-        self._empty.pop(start, None)
-        self._holes.carve(start, size)
-        offset = start % SLAB_SPACING
-        return self.slabs[start - offset], offset
+                hole = self._grow(heap, block)
+        start, block.slab = hole
+        block.offset = start - block.slab.address
+        if step:
+            block.offset += -block.offset % step
+        return heap.occupy(block, start)
 
-    def _is_worth_sparing(self, slab: Slab, size: int) -> bool:
-        limit = self.budget.limit
-        ratio = 4 if limit is not None and slab.size > limit // 2 else DWARFS
-        return slab.size > ratio * max(size, MIN_SLAB // 2)
+    def _grow(self, heap: Heap, block: Block) -> tuple[int, Slab]:
+        slab = self._acquire_for(block, heap.placement, MIN_SLAB)
+        heap.add(slab)
+        return slab.address, slab
 
-    def _grow(self, charged: int, size: int) -> int:
-        roomy = min(MIN_SLAB, self.max_slab)
-        if size < roomy and self.budget.allows(roomy):
-            slab = self._acquire(roomy)
-        else:
-            slab = self._acquire_unrounded(charged, size)
-        slab.splittable = True
-        self._holes.add(slab.address, slab.size)
-        return slab.address
-
-    def _place_image(self, wanted: int, size: int, image: Hashable) -> Slab:
-        slab = self._shelf.reuse(image, wanted)
+    def _place_whole(self, block: Block) -> None:
+        slab = self._buffers.reuse(block.size)
         if slab is None:
-            unused = sum(empty.size for empty in self._empty.values())
-            self._release_all(self._shelf.make_room(unused, size, wanted, image))
-            slab = self._acquire(size, image)
-            self._shelf.admit(slab, wanted)
-        return slab
+            self._release_all(self._buffers.make_room(block.size))
+            slab = self._acquire_for(block, WHOLE, roomy(block.size))
+            self._buffers.admit(slab)
+        block.slab = slab
+
+    def _place_image(self, block: Block, image: Hashable) -> None:
+        size = block.size = block.length
+        wanted = block.charged or size
+        slab = self._images.reuse(image, wanted)
+        if slab is None:
+            unused = sum(empty.size for empty in (*self._movable.empty, *self._fixed.empty))
+            self._release_all(self._images.make_room(unused, size, wanted, image))
+            self._release_all(self._buffers.make_room(size))
+            slab = self._acquire(size, WHOLE, image)
+            self._images.admit(slab, wanted)
+        block.slab = slab
 
     def _vacate(self, block: Block) -> None:
         slab = block.slab
-        if slab.splittable:
-            if self._holes.add(slab.address + block.offset, block.size) == slab.size:
-                self._empty[slab.address] = slab
-        elif not self._shelf.put(slab):
+        if slab in self._movable.blocks:
+            self._movable.vacate(block)
+        elif slab in self._fixed.blocks:
+            self._fixed.vacate(block)
+        elif slab in self._detached:
+            self._detached.pop(slab).add(slab)
+        elif not (self._images.put(slab) or self._buffers.put(slab)):
             self._release(slab)
 
+    def _detach(self, block: Block) -> None:
+        slab = block.slab
+        heap = self._fixed if slab.placement == FIXED else self._movable
+        if slab in heap.blocks:
+            if block.offset or slab.used > block.size or not is_snug(slab.size, block.size):
+                return
+            heap.remove(slab)
+            self._detached[slab] = heap
+        super()._detach(block)
+
     def _release_empty_slabs(self) -> None:
-        while self._empty:
-            address, slab = self._empty.popitem()
-            self._holes.remove(address)
-            self._release(slab)
+        for heap in (self._movable, self._fixed):
+            for slab in list(heap.empty):
+                heap.remove(slab)
+                self._release(slab)
 
     def _release_all(self, slabs: list[Slab]) -> None:
         while slabs:  # popping lets each one go before the pool grows
@@ -96,32 +119,31 @@ class PooledPool(Pool):
 
     def _drop_idle(self) -> None:
         self._release_empty_slabs()
-        self._release_all(self._shelf.clear())
+        self._release_all(self._images.clear())
+        self._release_all(self._buffers.clear())
 
-    def _gaps(self) -> dict[int, int]:
-        """The holes as they follow from the live blocks."""
-        ends = {a: a for a, slab in list(self.slabs.items()) if slab.splittable}
-        gaps = {}
-        for block in sorted(self.live, key=lambda block: block.offset):
-            address = block.slab.address
-            if address in ends:
-                gaps[ends[address]] = address + block.offset - ends[address]
-                ends[address] = address + block.offset + block.size
-        for address, end in ends.items():
-            gaps[end] = address + self.slabs[address].size - end
-        return {start: size for start, size in gaps.items() if size}
+    def _blocks_by_slab(self) -> dict[Slab, list[Block]]:
+        blocks: dict[Slab, list[Block]] = {}
+        for block in list(self.live):
+            if block.slab.address:
+                blocks.setdefault(block.slab, []).append(block)
+        return blocks
 
     def _rebuild(self) -> None:
         super()._rebuild()
-        self._holes, self._empty, self._shelf = Holes(), {}, ImageShelf()
-        for start, size in self._gaps().items():
-            self._holes.add(start, size)
+        self._forget()
+        for slab, blocks in self._blocks_by_slab().items():
+            if slab.placement != WHOLE and not self._whole:
+                (self._fixed if slab.placement == FIXED else self._movable).add(slab, blocks)
 
     def _broken_invariants(self) -> list[str]:
-        broken = super()._broken_invariants()
-        if self._holes.size_at != self._gaps():
-            broken.append("the holes are not exactly the merged gaps between the blocks")
-        unused = set(self.slabs.values()) - {block.slab for block in list(self.live)}
-        if unused != {*self._empty.values(), *self._shelf.idle}:
+        broken, blocks = super()._broken_invariants(), self._blocks_by_slab()
+        for heap in (self._movable, self._fixed):
+            if any(set(blocks.get(slab, ())) != set(held) for slab, held in heap.blocks.items()):
+                broken.append("a slab does not list exactly its blocks")
+            if heap.size_at != dict(gap for slab in heap.blocks for gap in heap.gaps(slab)):
+                broken.append("the holes are not exactly the merged gaps between the blocks")
+        idle = {*self._movable.empty, *self._fixed.empty, *self._images.idle, *self._buffers.idle}
+        if idle != set(self.slabs.values()) - set(blocks):
             broken.append("the idle slabs are not exactly those with no block")
         return broken

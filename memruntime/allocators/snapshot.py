@@ -14,8 +14,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from memruntime.allocators.blocks import SLAB_SPACING
 from memruntime.allocators.history import NUMBER_COLUMNS, History, Recorder
-from memruntime.allocators.pool import SLAB_SPACING, Pool
+from memruntime.allocators.pool import Pool
 from memruntime.allocators.stats import Stats
 from memruntime.allocators.traces import MAX_VALUE, write_trace
 from memruntime.errors import FileError

@@ -18,10 +18,15 @@ class Stats:
     rounding_bytes: int = 0  # alignment, guards, and the padding channels of images
     mirror_bytes: int = 0  # second copies that keep views in step, and scratch in use
     fragmented_bytes: int = 0  # free, in slabs that also hold live blocks
-    idle_bytes: int = 0  # empty slabs and unused images: what `trim()` returns
+    idle_bytes: int = 0  # empty slabs, unused images, and what the driver does not have back yet
     image_bytes: int = 0  # the part of `reserved_bytes` that is images
     live_blocks: int = 0
     host_bytes: int = 0  # the manager's pinned and cached host memory; not in `reserved_bytes`
+    moves: int = 0  # of live blocks, so far
+    moved_bytes: int = 0
+    spilled_bytes: int = 0  # on the host now; not in `requested_bytes`
+    fixed_bytes: int = 0  # live, and unable to move: images, and what outside code holds
+    fixed_reserved_bytes: int = 0  # the part of `reserved_bytes` that is buffers for outside code
 
     @property
     def hit_rate(self) -> float:
