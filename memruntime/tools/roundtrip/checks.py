@@ -8,14 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from memruntime import TEXTURE_SCOPES, Layout, MemoryManager, Tensor, copy
 from memruntime.layout.dtypes import BYTE, Array, raw_dtype
-from memruntime.layout.layout import Layout
-from memruntime.layout.scopes import GLOBAL, TEXTURE_SCOPES
-from memruntime.layout.strides import Shape
-from memruntime.manager import MemoryManager
-from memruntime.tensor import Tensor
-from memruntime.tools.roundtrip.kernels import Kernels, kernel_safe
-from memruntime.transfer.copying import copy
+from memruntime.layout.scopes import GLOBAL
+from memruntime.tools.roundtrip.kernels import Kernels, kernel_safe, texel_shape
 
 _ALIGNED_OFFSET = 4096  # an image can alias the buffer here, on drivers that allow it
 _MARGIN_BYTES = 64
@@ -24,7 +20,7 @@ _MARGIN_BYTES = 64
 @dataclass
 class Mismatch(Exception):
     step: str
-    index: Shape
+    index: tuple[int, ...]
     expected: str
     actual: str
     wrong: int
@@ -80,7 +76,8 @@ class Trial:
 
     def tensor(self, layout: Layout) -> Tensor:
         """Full of noise, since pooled memory may still hold the right answer."""
-        return self.manager.allocator().empty(layout).copy_from(self.noise(), flat=True)
+        empty = self.manager.empty(layout.shape, layout.dtype, layout.scope, layout.normalized)
+        return empty.copy_from(self.noise(), flat=True)
 
     def buffer(self) -> Layout:
         return Layout(self.layout.shape, self.layout.dtype)
@@ -90,7 +87,21 @@ class Trial:
         layout = self.layout
         if layout.scope == GLOBAL:
             return Layout(layout.shape[::-1], layout.dtype)
-        return Layout(layout.folded(), layout.dtype, TEXTURE_SCOPES[0], 0, layout.normalized)
+        depth, height, width, channels = texel_shape(layout)
+        scope = TEXTURE_SCOPES[0] if layout.scope in TEXTURE_SCOPES else layout.scope
+        return Layout((depth, width, height, channels), layout.dtype, scope, 0, layout.normalized)
+
+    def stacked_planes(self) -> Layout | None:
+        """For a volume or layers, the 2D texture of the same texels, if the device can have it."""
+        layout = self.layout
+        if len(layout.extent) == 2:
+            return None
+        depth, height, width, channels = texel_shape(layout)
+        device = self.manager.device
+        if depth * height > device.image2d_max_height or width > device.image2d_max_width:
+            return None
+        shape = depth * height, width, channels
+        return Layout(shape, layout.dtype, TEXTURE_SCOPES[0], 0, layout.normalized)
 
     def offsets(self) -> tuple[int, ...]:
         itemsize = self.layout.dtype.itemsize
@@ -137,12 +148,19 @@ def check_copies(trial: Trial) -> None:
 
 def check_views(trial: Trial) -> None:
     """Write through each view of a Storage in turn, and read through all."""
-    names = "the view", "a buffer view", "a view of another shape"
+    layouts = {
+        "the view": trial.layout,
+        "a buffer view": trial.buffer(),
+        "a view of another shape": trial.other(),
+    }
+    if planes := trial.stacked_planes():
+        layouts["a 2D view"] = planes
+    names = list(layouts)
     for offset in trial.offsets():
-        whole, *views = trial.shared(offset, trial.layout, trial.buffer(), trial.other())
+        whole, *views = trial.shared(offset, *layouts.values())
         outside = whole[:offset], whole[offset + trial.layout.nbytes :]
         margins = [margin.numpy() for margin in outside]
-        for turn in (0, 1, 2, 0):
+        for turn in (*range(len(views)), 0):
             data = trial.noise() if turn else trial.data()
             views[turn].copy_from(data, flat=True)
             for name, reader in zip(names, views, strict=True):
@@ -155,7 +173,7 @@ def check_views(trial: Trial) -> None:
 def check_kernels(trial: Trial) -> None:
     """A kernel reads and writes a tensor of its own, and then a view that shares a Storage."""
     alone = trial.tensor(trial.layout)
-    exercise = _exercise_buffer if trial.layout.scope == GLOBAL else _exercise_texture
+    exercise = _exercise_buffer if trial.layout.scope == GLOBAL else exercise_texture
     exercise(trial, alone, alone, "in its own Storage")
     for offset in trial.offsets():
         _, view, buffer = trial.shared(offset, trial.layout, trial.buffer())
@@ -173,13 +191,18 @@ def _exercise_buffer(trial: Trial, view: Tensor, door: Tensor, where: str) -> No
     expect(f"a kernel writes the view {where}", door.numpy(), data)
 
 
-def _exercise_texture(trial: Trial, texture: Tensor, door: Tensor, where: str) -> None:
+def exercise_texture(trial: Trial, texture: Tensor, door: Tensor, where: str) -> None:
     data, drawn = (kernel_safe(a, texture.normalized) for a in (trial.data(), trial.noise()))
+    depth, height, width, channels = texel_shape(texture)
     door.copy_from(data)
     _expect_sampled(trial, f"a kernel reads the texture {where}", texture, data)
+    if len(texture.extent) == 3:
+        last = (-1,) * max(texture.ndim - 3, 1)
+        _expect_sampled(trial, f"a kernel reads its last plane {where}", texture[last], data[last])
+    if not trial.kernels.can_draw(texture):
+        return
     # The rows that the kernel leaves alone must keep what was written last, on the other side.
-    width, height, channels = texture.layout.folded()
-    rows, data = (height + 1) // 2, trial.noise()
+    rows, data = (depth * height + 1) // 2, trial.noise()
     door.copy_from(data)
     trial.kernels.draw(texture, drawn, rows)
     count = rows * width * channels
@@ -188,19 +211,19 @@ def _exercise_texture(trial: Trial, texture: Tensor, door: Tensor, where: str) -
 
 
 def _expect_sampled(trial: Trial, step: str, texture: Tensor, data: Array) -> None:
-    width, height, channels = texture.layout.folded()
+    *sides, channels = texel_shape(texture)
     extent, texels = trial.kernels.sample(texture)
-    expect(f"{step}, as [width, height]", extent, np.array([width, height], extent.dtype))
+    expect(f"{step}, as [width, height, depth]", extent, np.array(sides[::-1], extent.dtype))
     expected = np.zeros_like(texels)
     expected[..., 3] = np.iinfo(texture.dtype).max if texture.normalized else 1
-    expected[..., :channels] = data.reshape(height, width, channels)
-    expect(f"{step}, as [y, x, channel]", texels, expected)
+    expected[..., :channels] = data.reshape(*sides, channels)
+    expect(f"{step}, as [z, y, x, channel]", texels, expected)
 
 
 def check_scenario(layouts: tuple[Layout, ...], trial: Trial) -> None:
     """One of TVM's tests, which reads back only the view that it wrote. This reads them all."""
     storage = trial.manager.allocator().alloc(trial.layout.nbytes)
-    views = [storage.view_as(layout) for layout in layouts]
+    views = [storage.view(layout.shape, layout.dtype, layout.scope) for layout in layouts]
     for writer in views:
         data = trial.rng.uniform(-10, 10, writer.shape).astype(writer.dtype)
         writer.copy_from(data)
