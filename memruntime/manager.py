@@ -6,77 +6,80 @@ import os
 import threading
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyopencl as cl
 from numpy.typing import DTypeLike
 
+from memruntime.allocator import Allocator
 from memruntime.device import driver
-from memruntime.device.device import Device, Traffic
+from memruntime.device.device import Device
 from memruntime.device.discovery import DeviceLike
 from memruntime.device.paths import Paths
 from memruntime.errors import ArgumentError, DTypeError
 from memruntime.host import forking
 from memruntime.host.arrays import as_source
+from memruntime.host.limits import available_memory
 from memruntime.interop import adoption
 from memruntime.layout.dtypes import Array, DType, device_dtype
-from memruntime.layout.layout import Layout, cached_layout, layout_of
+from memruntime.layout.layout import layout_of
 from memruntime.layout.scopes import GLOBAL
-from memruntime.layout.strides import Shape, ShapeLike, integer
-from memruntime.storage.allocator import Allocator
-from memruntime.storage.runtime import Runtime
-from memruntime.storage.storage import Storage
-from memruntime.tensor import BufferView, Tensor, make_view
+from memruntime.layout.strides import Shape, ShapeLike
+from memruntime.locking import locked
+from memruntime.sizes import parse_size
+from memruntime.storage.runtime import Runtime, Traffic
+from memruntime.storage.shortage import host_array
+from memruntime.tensor import BufferView, Storage, Tensor, standalone_scope
+from memruntime.transfer import actions, asynchronous, copying
 
 if TYPE_CHECKING:
     from memruntime.launch.program import Program
+
+_SPILL_SHARE = 0.75  # of the host memory that is available when the manager is made
+_PROGRAMS_HELD = 32
 
 
 class MemoryManager:
     """`device` is a `cl.Device`, an index or part of a name; `queue` is the caller's own.
 
-    `limit` caps the bytes that all allocators together hold. `debug` adds poison, guards and a leak
-    report; `record` keeps every allocation for a trace; `paths` forces transfer paths. These three
-    default to `MEMRUNTIME_DEBUG`, `MEMRUNTIME_RECORD` and `MEMRUNTIME_PATHS`.
+    `limit` caps the bytes that all allocators together hold, and with `spill` the rest goes to the
+    host. `debug` adds poison, guards and a leak report; `record` keeps every allocation for a trace;
+    `paths` forces transfer paths; `profiling` makes events time their commands.
     """
 
+    @driver.translated
     def __init__(
         self,
         device: DeviceLike = None,
         *,
         queue: cl.CommandQueue | None = None,
-        limit: int | None = None,
+        limit: int | float | str | None = None,
+        spill: bool | int | float | str = False,
         debug: bool | None = None,
         record: bool | None = None,
         paths: str | None = None,
+        profiling: bool = False,
     ) -> None:
-        if limit is not None and (limit := integer(limit, "limit, in bytes,")) < 0:
-            raise ArgumentError(f"limit={limit} is negative; give a number of bytes, or None")
-        try:
-            opened = Device(device, queue, paths)
-        except cl.Error as error:
-            raise driver.translate(error) from error
-        self._attach(Runtime(opened, limit, _switch(debug, "DEBUG"), _switch(record, "RECORD")))
+        opened, what = Device(device, queue, paths, profiling), "limit"
+        if limit is None:
+            limit, what = os.environ.get("MEMRUNTIME_LIMIT") or None, "MEMRUNTIME_LIMIT"
+        cap = None if limit is None else parse_size(limit, opened.cl.global_mem_size, what)
+        switches = _switch(debug, "DEBUG"), _switch(record, "RECORD")
+        self._attach(Runtime(opened, _Services(), cap, _spill_cap(spill), *switches))
 
     def _attach(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._allocators = dict(runtime.allocators)
+        self._allocators: dict[str, Allocator] = dict(runtime.heaps)
         self._pooled = self._allocator("pooled")
+        self._programs: deque[Program] = deque(maxlen=_PROGRAMS_HELD)  # with their launchers
         self.context: cl.Context = runtime.device.context
-        self.queue: cl.CommandQueue = runtime.device.queue
+        self.queue: cl.CommandQueue = runtime.device.public_queue
         self.device: cl.Device = runtime.device.cl
         runtime.manager = weakref.ref(self)
-
-    @classmethod
-    def _of(cls, runtime: Runtime) -> MemoryManager:
-        """Tensors can outlive their manager object, which is then made again."""
-        manager: MemoryManager | None = runtime.manager()
-        if manager is None:
-            manager = cls.__new__(cls)
-            manager._attach(runtime)
-        return manager
 
     @property
     def limit(self) -> int | None:
@@ -89,7 +92,7 @@ class MemoryManager:
     @property
     def traffic(self) -> Traffic:
         """Running counts of the bytes moved, and of hidden syncs between buffers and images."""
-        return self._runtime.device.traffic
+        return self._runtime.traffic
 
     def allocator(self, kind: str = "pooled") -> Allocator:
         """The "pooled" or the "naive" allocator: the same object at every call."""
@@ -98,12 +101,12 @@ class MemoryManager:
         return self._allocator(kind)
 
     def _allocator(self, kind: str) -> Allocator:
-        if kind not in self._allocators:
-            with self._runtime.budget.lock:
-                if kind not in self._allocators:
-                    allocator = Allocator(self._runtime, kind, make_view)
-                    self._allocators[kind] = self._runtime.allocators[kind] = allocator
-        return self._allocators[kind]
+        def make() -> Allocator:
+            if kind not in self._allocators:
+                self._allocators[kind] = self._runtime.heaps[kind] = Allocator(self._runtime, kind)
+            return self._allocators[kind]
+
+        return self._allocators.get(kind) or locked(self._runtime.lock, make)
 
     def empty(
         self,
@@ -111,15 +114,16 @@ class MemoryManager:
         dtype: DTypeLike = "float32",
         scope: str = GLOBAL,
         normalized: bool = False,
+        *,
+        name: str | None = None,
     ) -> Tensor:
         """A new tensor from the pooled allocator, with undefined contents."""
-        allocator = self._pooled
-        if scope != GLOBAL or normalized:
-            return allocator.empty(layout_of(shape, dtype, scope, 0, normalized))
-        try:
-            layout = cached_layout(shape, dtype)  # type: ignore[arg-type]
-        except TypeError:
-            layout = Layout(shape, dtype)
+        allocator, layout = self._pooled, layout_of(shape, dtype, scope, 0, normalized)
+        if scope != GLOBAL or name is not None or self._runtime.watches_allocations:
+            tensor: Tensor = allocator.empty(layout)
+            if name is not None:
+                tensor.storage.rename(name)
+            return tensor
         nbytes = layout.nbytes
         return BufferView(Storage(allocator, nbytes, allocator.take(nbytes)), layout)
 
@@ -129,9 +133,23 @@ class MemoryManager:
         dtype: DTypeLike = "float32",
         scope: str = GLOBAL,
         normalized: bool = False,
+        *,
+        name: str | None = None,
     ) -> Tensor:
-        tensor = self.empty(shape, dtype, scope, normalized)
-        return tensor.fill(np.zeros((), tensor.dtype))
+        tensor = self.empty(shape, dtype, scope, normalized, name=name)
+        copying.fill(tensor, bytes(tensor.layout.dtype.itemsize))
+        return tensor
+
+    def empty_like(
+        self, like: Any, dtype: DTypeLike | None = None, scope: str | None = None
+    ) -> Tensor:
+        """A dense tensor with the shape of a tensor or an array, and by default all else of it."""
+        return self.empty(*_like(like, dtype, scope))
+
+    def zeros_like(
+        self, like: Any, dtype: DTypeLike | None = None, scope: str | None = None
+    ) -> Tensor:
+        return self.zeros(*_like(like, dtype, scope))
 
     def asarray(
         self,
@@ -139,6 +157,8 @@ class MemoryManager:
         dtype: DTypeLike | None = None,
         scope: str | None = None,
         normalized: bool | None = None,
+        *,
+        name: str | None = None,
     ) -> Tensor:
         """A tensor with the contents of host data, of a tensor or of a pyopencl array.
 
@@ -150,16 +170,18 @@ class MemoryManager:
             if hasattr(data, "base_data"):
                 data = self.adopt(data) if data.context == self.context else data.get()
             if isinstance(data, Tensor):
-                return self._from_tensor(data, wanted, scope, normalized)
+                return self._from_tensor(data, wanted, scope, normalized, name)
             data = as_source(data, wanted)
             if wanted is not None and device_dtype(data.dtype) != wanted:
                 data = _converted(data, wanted)
-        return self.empty(data.shape, data.dtype, scope or GLOBAL, bool(normalized)).copy_from(data)
+        tensor = self.empty(data.shape, data.dtype, scope or GLOBAL, bool(normalized), name=name)
+        copying.copy(tensor, data)
+        return tensor
 
     def _from_tensor(
-        self, tensor: Tensor, dtype: DType | None, scope: str | None, normalized: bool | None
+        self, tensor: Tensor, dtype: DType | None, scope: str | None, normalized: bool | None, name: str | None
     ) -> Tensor:
-        tensor.storage._check_usable()
+        tensor.storage.check_usable()
         if dtype is not None and dtype != tensor.dtype:
             raise DTypeError(
                 f"asarray does not cast a {tensor.dtype} tensor to {dtype}; use mr.cast"
@@ -170,8 +192,8 @@ class MemoryManager:
         ours = tensor.storage.allocator.runtime is self._runtime
         if ours and (wanted, normalized) == (tensor.scope, tensor.normalized):
             return tensor
-        scope = scope or tensor._standalone_scope()
-        return self.empty(tensor.shape, tensor.dtype, scope, normalized).copy_from(tensor)
+        scope = scope or standalone_scope(tensor)
+        return self.empty(tensor.shape, tensor.dtype, scope, normalized, name=name).copy_from(tensor)
 
     def from_dlpack(self, data: Any, scope: str = GLOBAL, normalized: bool = False) -> Tensor:
         """A copy of any DLPack producer's array."""
@@ -189,21 +211,42 @@ class MemoryManager:
 
         `queue` names another queue on which the caller goes on using it.
         """
-        try:
-            return adoption.adopt(self._pooled, memory, shape, dtype, queue)
-        except cl.Error as error:
-            raise driver.translate(error) from error
+        tensor: Tensor = adoption.adopt(self._pooled, memory, shape, dtype, queue)
+        return tensor
 
     def pinned_empty(self, shape: ShapeLike, dtype: DTypeLike = "float32") -> Array:
         """A host array that a discrete GPU reads and writes at full speed, with no staging."""
         self._runtime.device.check_open()
         layout = layout_of(shape, dtype)
-        return self._runtime.host.empty(layout.shape, layout.dtype)
+        return host_array(self._runtime, layout.shape, layout.dtype, pooled=True)
 
-    def compile(self, source: str, options: str | Sequence[str] = ()) -> Program:
-        from memruntime.launch.program import Program
+    def pin(self, array: Any) -> AbstractContextManager[Any]:
+        """Page-locks the caller's own array for the length of a `with`, where that has a use."""
+        return asynchronous.pinned(self._runtime, array)
 
-        return Program(self._runtime, source, options)
+    def compile(
+        self, source: str, options: str | Sequence[str] = (), *, larger_images: bool = False
+    ) -> Program:
+        """With `larger_images`, its kernels promise to cope with an image that exceeds the texture."""
+        runtime = self._runtime
+        if runtime.programs is None:
+            from memruntime.launch.program import Programs
+
+            runtime.programs = Programs(runtime)
+        program: Program = runtime.programs.compile(source, options, larger_images)
+        if program not in self._programs:
+            self._programs.append(program)
+        return program
+
+    def capture(
+        self, function: Callable[..., Any] | None = None, variables: Sequence[str] = ()
+    ) -> Any:
+        """A function that records `function` once for each kind of arguments, and replays that."""
+        from memruntime.capture.function import Captured
+
+        if function is None:
+            return lambda decorated: Captured(self, decorated, variables)
+        return Captured(self, function, variables)
 
     def finish(self) -> None:
         """Wait for every queued command."""
@@ -238,22 +281,56 @@ class LeakWarning(UserWarning):
 
 
 _default: MemoryManager | None = None
-_default_lock = threading.Lock()
+_default_lock = threading.RLock()
 
 
 def default_manager() -> MemoryManager:
     """The process's own manager, on which unpickled tensors arrive."""
-    global _default
-    forking.starting_opencl()
-    with _default_lock:
+
+    def current() -> MemoryManager:
+        global _default
         if _default is None or _default._runtime.device.refusal:
             _default = MemoryManager()
         return _default
+
+    forking.starting_opencl()
+    return locked(_default_lock, current)
 
 
 def restore_tensor(data: Array, shape: Shape, dtype: DType, scope: str, normalized: bool) -> Tensor:
     """Pickles name this function, so its place and its parameters are a stored format."""
     return default_manager().asarray(np.ndarray(shape, dtype, data), None, scope, normalized)
+
+
+def _manager_of(runtime: Runtime) -> MemoryManager:
+    """Tensors can outlive their manager object, which is then made again."""
+    manager: MemoryManager | None = runtime.manager()
+    if manager is None:
+        manager = MemoryManager.__new__(MemoryManager)
+        manager._attach(runtime)
+    return manager
+
+
+class _Services:
+    def __init__(self) -> None:
+        self.manager: Callable[[Runtime], Any] = _manager_of
+        self.sync: Callable[[Any, Any, Any, int, int], None] = actions.sync
+        self.restore_tensor: Callable[..., Any] = restore_tensor
+
+
+def _like(like: Any, dtype: DTypeLike | None, scope: str | None) -> tuple[Shape, Any, str, bool]:
+    if not isinstance(like, Tensor):
+        array = as_source(like, wait=False)
+        return array.shape, array.dtype if dtype is None else dtype, scope or GLOBAL, False
+    scope = scope or standalone_scope(like)
+    same = dtype is None or device_dtype(dtype) == like.dtype
+    return like.shape, like.dtype if same else dtype, scope, like.normalized and same and scope != GLOBAL
+
+
+def _spill_cap(spill: Any) -> int | None:
+    if spill is None or isinstance(spill, bool | np.bool_):
+        return int(available_memory() * _SPILL_SHARE) if spill else None
+    return parse_size(spill, available_memory(), "spill")
 
 
 def _converted(array: Array, dtype: DType) -> Array:

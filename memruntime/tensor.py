@@ -1,7 +1,9 @@
-"""Tensors: the views of a Storage that users hold."""
+"""What users hold: a Storage, and the tensors that are its views."""
 
 from __future__ import annotations
 
+import numbers
+import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
@@ -10,26 +12,103 @@ import numpy as np
 import pyopencl as cl
 from numpy.typing import DTypeLike
 
-from memruntime.errors import ArgumentError, ArgumentTypeError, Error
-from memruntime.interop import exports
-from memruntime.layout.dtypes import Array, DType, as_bytes
-from memruntime.layout.layout import Layout
+from memruntime.device.slabs import image_alignment
+from memruntime.errors import ArgumentError, ArgumentTypeError
+from memruntime.interop import exports, hostviews
+from memruntime.layout.dtypes import Array, DType, as_bytes, can_be_normalized
+from memruntime.layout.layout import Layout, is_dense, layout_of
 from memruntime.layout.scopes import GLOBAL
-from memruntime.layout.strides import Shape
-from memruntime.storage.mirrors import Claim
-from memruntime.storage.storage import Storage, View
+from memruntime.layout.strides import Shape, ShapeLike
+from memruntime.storage.storage import Bytes, View
 from memruntime.transfer import copying
 
 if TYPE_CHECKING:
     import pyopencl.array
 
-    from memruntime.manager import MemoryManager
+_VALUES = (numbers.Number, np.generic, np.ndarray, list, tuple)
+
+
+class Storage(Bytes):
+    """Device memory from an allocator. It returns to the pool when its last user goes."""
+
+    __slots__ = ()
+
+    def view(
+        self,
+        shape: ShapeLike,
+        dtype: DTypeLike,
+        scope: str = GLOBAL,
+        offset: int = 0,
+        normalized: bool = False,
+    ) -> Tensor:
+        """A dense, C-ordered view that starts `offset` bytes in."""
+        return self.view_as(layout_of(shape, dtype, scope, offset, normalized))
+
+    def view_as(self, layout: Layout) -> Tensor:
+        """A view with this layout, which for a texture must be dense."""
+        self.check_usable()
+        if layout.stop > self.nbytes or layout.start < 0:
+            raise ArgumentError(
+                f"a view of shape {layout.shape} and dtype {layout.dtype} at offset {layout.offset} "
+                f"needs {layout.stop} bytes, past the end of this Storage of {self.nbytes}; "
+                "allocate more, or shrink the view"
+            )
+        block = self.block
+        if layout.scope == GLOBAL:
+            view: Tensor = BufferView(self, layout)
+            if layout.size and (block is None or block.slab.image is not None):
+                self._provide(view)
+            return view
+        if not is_dense(layout):
+            raise ArgumentError("a new texture view is dense and aligned; make one, and then slice it")
+        view, device = TextureView(self, layout), self.allocator.device
+        alignment = image_alignment(device.memory, device.images.of(layout.form))
+        in_place = block and alignment and not block.slab.image
+        if layout.size and not (in_place and not (block.offset + layout.offset) % alignment):
+            self._provide(view)
+        return view
+
+    def _provide(self, view: Tensor) -> None:
+        """Allocate what a new view needs, so that running out of memory is raised by making it."""
+        runtime, layout = self.allocator.runtime, view.layout
+
+        def provide() -> None:
+            replicas, count = self.replicated(), len(runtime.in_use)
+            try:
+                runtime.in_use.append(replicas)
+                if replicas.host is not None and replicas.buffer is None and not replicas.images:
+                    return  # it is spilled, and comes back when a command needs it
+                if layout.scope == GLOBAL:
+                    replicas.need_buffer()
+                elif image := replicas.mirror(layout.offset, runtime.device.images.of(layout.form)):
+                    replicas.viewers.setdefault(image, weakref.WeakSet()).add(view)
+            finally:
+                del runtime.in_use[count:]
+
+        if self.block is not None or self.replicas is not None:  # or else it is being recorded
+            runtime.unrecorded(provide)
+
+    def __enter__(self) -> Storage:
+        self.check_usable()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
+    def __reduce__(self) -> Any:
+        raise ArgumentError("a Storage cannot be pickled or copied; pickle a view of it")
+
+    def __repr__(self) -> str:
+        state = ", released" if self.released else ""
+        return f"Storage(nbytes={self.nbytes}, device={self.allocator.device.name!r}{state})"
 
 
 class Tensor(View):
     """A view of a Storage. Indexing, `reshape`, `transpose` and `view` give others of the same bytes."""
 
     __slots__ = ()
+
+    storage: Storage
 
     @property
     def shape(self) -> Shape:
@@ -70,20 +149,19 @@ class Tensor(View):
         return self.layout.normalized
 
     @property
-    def extent(self) -> tuple[int, int]:
-        """(width, height); a buffer is (size, 1)."""
+    def extent(self) -> tuple[int, ...]:
+        """(width, height), and in a scope that has one the depth; a buffer is (size, 1)."""
         return self.layout.extent
 
     @property
-    def manager(self) -> MemoryManager:
-        from memruntime.manager import MemoryManager
-
-        return MemoryManager._of(self.storage.allocator.runtime)
+    def manager(self) -> Any:
+        """Its `MemoryManager`."""
+        runtime = self.storage.allocator.runtime
+        return runtime.services.manager(runtime)
 
     def copy_from(self, source: Any, *, flat: bool = False) -> Tensor:
         """Copy a host array or a tensor into this view, as `copy` does, and return the view."""
-        if not (type(source) is np.ndarray and copying.moved_plainly(self, source, True)):
-            copying.copy(self, source, flat=flat)
+        copying.copy(self, source, flat=flat)
         return self
 
     def numpy(self) -> Array:
@@ -92,9 +170,10 @@ class Tensor(View):
 
     def copy(self, scope: str | None = None) -> Tensor:
         """A dense copy on the device, in a new Storage. It is a buffer if it is no legal texture."""
-        scope = self._standalone_scope() if scope is None else scope
+        scope = standalone_scope(self) if scope is None else scope
         layout = Layout(self.shape, self.dtype, scope, 0, self.normalized and scope != GLOBAL)
-        return self.storage.allocator.empty(layout).copy_from(self)
+        copied: Tensor = self.storage.allocator.empty(layout)
+        return copied.copy_from(self)
 
     def fill(self, value: Any) -> Tensor:
         copying.assign(self, value)
@@ -117,9 +196,39 @@ class Tensor(View):
     def T(self) -> Tensor:
         return self.transpose()
 
-    def view(self, dtype: DTypeLike) -> Tensor:
-        """The same bytes as another dtype."""
-        return self._derive(self.layout.view(dtype))
+    def ravel(self) -> Tensor:
+        """The elements in one axis: a view where there can be one, and else a copy."""
+        flat = self.layout.try_reshape((self.size,))
+        return self.copy(GLOBAL).reshape(-1) if flat is None else self._derive(flat)
+
+    def view(
+        self,
+        dtype: DTypeLike | None = None,
+        *,
+        scope: str | None = None,
+        normalized: bool | None = None,
+    ) -> Tensor:
+        """The same bytes as another dtype, or in another scope."""
+        layout = self.layout if dtype is None else self.layout.view(dtype)
+        if scope is None and normalized is None:
+            return self._derive(layout)
+        scope = layout.scope if scope is None else scope
+        if normalized is None:
+            normalized = layout.normalized and scope != GLOBAL and can_be_normalized(layout.dtype)
+        other = layout_of(layout.shape, layout.dtype, scope, 0, normalized)
+        other = other.derive(layout.shape, layout.strides, layout.offset)
+        if scope != GLOBAL and not is_dense(other):  # as a slice of a texture may be
+            self.storage.check_usable()
+            return TextureView(self.storage, other)
+        return Storage.view_as(self.storage, other)
+
+    def item(self) -> Any:
+        """The only element, as a Python value."""
+        if self.size != 1:
+            raise ArgumentTypeError(
+                f"a tensor of shape {self.shape} is not one number; index it, or use .numpy()"
+            )
+        return self.numpy().item()
 
     def flat_index(self, coord: Any) -> Any:
         return self.layout.flat_index(coord)
@@ -135,7 +244,7 @@ class Tensor(View):
 
     def map(self, mode: str = "rw") -> AbstractContextManager[Array]:
         """The elements as a host array for the length of a `with`. `mode` is "r", "w" or "rw"."""
-        return exports.mapping(self, mode)
+        return hostviews.mapping(self, mode)
 
     def handle(self, queue: cl.CommandQueue | None = None) -> AbstractContextManager[Any]:
         """A `cl.Buffer` or `cl.Image` of exactly this view, for the length of a `with`."""
@@ -152,10 +261,10 @@ class Tensor(View):
         return array if dtype is None else array.astype(dtype, copy=False)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return exports.dlpack_device(self)
+        return hostviews.dlpack_device(self)
 
     def __dlpack__(self, **request: Any) -> Any:
-        return exports.to_dlpack(self, **request)
+        return hostviews.to_dlpack(self, **request)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -177,18 +286,35 @@ class Tensor(View):
     def __deepcopy__(self, memo: object) -> Tensor:
         return self.__copy__()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        from memruntime.manager import restore_tensor
+    def __float__(self) -> float:
+        return float(self.item())
 
-        scope = self._standalone_scope()
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
+    def __eq__(self, other: object) -> bool:
+        """One element compares by its value. Anything more is refused, and never a silent False."""
+        if other is self:
+            return True
+        is_text = isinstance(other, str | bytes) and self.dtype.kind in "SU"
+        if not (is_text or isinstance(other, (*_VALUES, Tensor))):
+            return NotImplemented
+        if self.ndim or isinstance(other, list | tuple) or getattr(other, "ndim", 0):
+            raise ArgumentTypeError(
+                "tensors have no elementwise ==; compare .numpy(), or for identity use `is`"
+            )
+        return bool(self.numpy() == (other.numpy() if isinstance(other, Tensor) else other))
+
+    __hash__ = object.__hash__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        scope = standalone_scope(self)
         data = as_bytes(self.numpy())  # as bytes, since NumPy's pickle drops the padding of structs
-        return restore_tensor, (
-            data,
-            self.shape,
-            self.dtype,
-            scope,
-            self.normalized and scope != GLOBAL,
-        )
+        restore = self.storage.allocator.runtime.services.restore_tensor
+        return restore, (data, self.shape, self.dtype, scope, self.normalized and scope != GLOBAL)
 
     def __repr__(self) -> str:
         extras = ", normalized" * self.normalized + ", released" * self.storage.released
@@ -198,17 +324,18 @@ class Tensor(View):
         )
 
     def _derive(self, layout: Layout) -> Tensor:
-        self.storage._check_usable()
-        return type(self)(self.storage, layout, self._claim)
+        storage = self.storage
+        if storage.block is None or storage.allocator.device.refusal:
+            storage.check_usable()
+        return type(self)(storage, layout)
 
-    def _standalone_scope(self) -> str:
-        """A derived view need not be a legal texture; a copy of such a one is a buffer."""
-        try:
-            if self.scope != GLOBAL:
-                self.storage.allocator.device.check_extent(self.layout)
-        except Error:
-            return GLOBAL
-        return self.scope
+
+
+def standalone_scope(view: View) -> str:
+    """A derived view need not be a legal texture; a copy of such a one is a buffer."""
+    layout = view.layout
+    legal = layout.scope != GLOBAL and view.storage.allocator.device.images.find(layout.form)
+    return layout.scope if legal else GLOBAL
 
 
 class BufferView(Tensor):
@@ -218,10 +345,8 @@ class BufferView(Tensor):
 
 
 class TextureView(Tensor):
-    """A tensor that kernels take as `image2d_t`."""
+    """A tensor that kernels take as an image."""
 
     __slots__ = ()
 
 
-def make_view(storage: Storage, layout: Layout, claim: Claim | None) -> Tensor:
-    return (BufferView if layout.scope == GLOBAL else TextureView)(storage, layout, claim)

@@ -7,13 +7,18 @@ them as `driver.name(...)`, so that a test can make any of them fail.
 from __future__ import annotations
 
 import ctypes
+import functools
 import sys
 from math import gcd
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
 
 import pyopencl as cl
 
 from memruntime.errors import DeviceError, Error, OutOfMemoryError
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _cl: Any = cl._cl
 
@@ -70,6 +75,28 @@ def translate(error: cl.Error, allocating: bool = False) -> Error:
     ):
         return OutOfMemoryError(f"the driver refused ({error})")
     return DeviceError(f"the OpenCL driver failed: {error}")
+
+
+def translated(function: Callable[P, T]) -> Callable[P, T]:
+    """For the few driver calls that are no commands: set-up, queries and waits."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return function(*args, **kwargs)
+        except cl.Error as error:
+            raise translate(error) from error
+
+    return call
+
+
+def parent_of(buffer: Any) -> Any:
+    """The buffer that this is a sub-buffer of, or None."""
+    return buffer.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT)
+
+
+def group_limit(kernel: Any, device: cl.Device) -> int:
+    return int(kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device))
 
 
 def fill_range(

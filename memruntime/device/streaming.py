@@ -8,18 +8,17 @@ from __future__ import annotations
 
 import mmap
 import struct
-from pathlib import Path
 from typing import Any
 
 import pyopencl as cl
 
 from memruntime.device import driver
-from memruntime.device.compiler import Builtins, Kernels
+from memruntime.device.kernels import Builtins, Kernels, enqueue, source_beside
 from memruntime.device.paths import Paths
 from memruntime.errors import BuildError
 from memruntime.layout.dtypes import BYTE, Array
 
-SOURCE = Path(__file__).with_suffix(".cl")
+SOURCE = source_beside(__file__)
 
 _PLAN = struct.Struct("3q")
 _RUN = 256 << 10
@@ -44,12 +43,18 @@ class Streamer:
                 self.from_bytes = float("inf")
         return self._kernels is not None
 
+    def copy_buffer(self, target: Any, to: int, source: Any, of: int, nbytes: int) -> None:
+        """A copy on the device, streamed if that pays."""
+        if nbytes >= self.from_bytes and self.takes(nbytes):
+            self.copy(target, to, source, of, nbytes)
+        else:
+            driver.copy_buffer(self._queue, source, target, nbytes, of, to)
+
     def copy(self, target: Any, to: int, source: Any, of: int, nbytes: int) -> cl.Event:
         assert self._kernels is not None
         plan = _PLAN.pack(of, to, nbytes)
-        return self._kernels.launch(
-            self._queue, (-(-nbytes // _RUN),), (1,), (source, target), plan
-        )
+        grid = (-(-nbytes // _RUN),), (1,)
+        return enqueue(self._queue, self._kernels.bind(grid, (source, target), plan))
 
     def exchange(self, buffer: Any, start: int, shared: Array, data: Array, inward: bool) -> None:
         """Between host bytes and shared memory, which is both `shared` and `buffer` from `start`."""

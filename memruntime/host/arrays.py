@@ -7,14 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from memruntime.errors import ArgumentError, ArgumentTypeError, DTypeError
+from memruntime.errors import ArgumentError, ArgumentTypeError, DTypeError, OutOfRangeError
+from memruntime.host import in_flight
+from memruntime.layout.strides import reach
 from memruntime.layout.dtypes import BYTE, Array, DType, device_dtype, raw_dtype
 
 _PYTHON_VALUES = (int, float, complex, str, bytes, list, tuple, range)
 
 
-def as_source(data: Any, dtype: DType | None = None) -> Array:
-    """No copy is made of an array. Only Python scalars, alone or in lists, are cast to `dtype`."""
+def as_source(data: Any, dtype: DType | None = None, wait: bool = True) -> Array:
+    """No copy is made of an array. Only Python scalars, alone or in lists, are cast to `dtype`.
+
+    With `wait`, no transfer is still writing it.
+    """
     if type(data) is np.ndarray:
         array = data
     elif isinstance(data, bytes) and (dtype is None or dtype.kind not in "SV"):
@@ -25,11 +30,13 @@ def as_source(data: Any, dtype: DType | None = None) -> Array:
         array = _from_array_like(data)
     if array.dtype.hasobject:
         device_dtype(array.dtype)
+    if wait and in_flight.writers.classes:
+        in_flight.wait_for(array, write=False)
     return array
 
 
-def as_target(data: Any) -> Array:
-    """A writable array over the caller's own memory."""
+def as_own_memory(data: Any, use: str = "pin") -> Array:
+    """An array over the caller's own memory."""
     array = data if type(data) is np.ndarray else None
     if array is None and not isinstance(data, (*_PYTHON_VALUES, np.generic)) and _is_on_host(data):
         array = _from_array_like(data)
@@ -37,10 +44,19 @@ def as_target(data: Any) -> Array:
             array = None
     if array is None:
         raise ArgumentTypeError(
-            f"cannot copy into a {type(data).__name__}; pass a tensor or a writable host array"
+            f"cannot {use} a {type(data).__name__}, which has no memory of its own on the host; "
+            f"pass a {'tensor or a writable ' * (use != 'pin')}host array"
         )
+    return array
+
+
+def as_target(data: Any, wait: bool = True) -> Array:
+    """A writable array over the caller's own memory. With `wait`, no transfer is still using it."""
+    array = data if type(data) is np.ndarray else as_own_memory(data, "copy into")
     if not array.flags.writeable:
         raise ArgumentError("the destination array is read-only; pass a writable one")
+    if wait and (in_flight.writers.classes or in_flight.readers.classes):
+        in_flight.wait_for(array, write=True)
     return array
 
 
@@ -48,11 +64,30 @@ def as_raw(array: Array) -> Array:
     return array.view(raw_dtype(array.itemsize))
 
 
-def assign_swapped(target: Array, source: Array) -> None:
-    """Copy between two byte orders of one dtype, keeping the padding of structs."""
-    if source.dtype.names:
+def assign(target: Array, source: Array) -> None:
+    """Copy between arrays of one dtype in any byte orders, keeping the padding of structs."""
+    same = target.dtype == source.dtype
+    if same or source.dtype.names:
         as_raw(target)[...] = as_raw(source)
-    target[...] = source
+    if not same:
+        target[...] = source
+
+
+def native(array: Array, dtype: DType) -> Array:
+    """`array` in the byte order of `dtype`: itself, or a copy."""
+    if array.dtype == dtype:
+        return array
+    swapped = np.empty_like(array, dtype)
+    assign(swapped, array)
+    return swapped
+
+
+def span_of(array: Array) -> Array:
+    """The bytes from the array's lowest to its highest, as a view."""
+    rising = array[(*(slice(None, None, -1 if stride < 0 else 1) for stride in array.strides), ...)]
+    first = as_raw(rising)[(*(slice(1),) * array.ndim, None)].reshape(1).view(BYTE)
+    length = reach(rising.shape, rising.strides)[1] + array.itemsize
+    return np.lib.stride_tricks.as_strided(first, (length,), (1,))
 
 
 def _from_python(data: Any, dtype: DType | None) -> Array:
@@ -61,7 +96,7 @@ def _from_python(data: Any, dtype: DType | None) -> Array:
     try:
         return np.asarray(data, dtype)
     except OverflowError as error:
-        raise _OutOfRangeError(f"{error}; use a wider dtype") from error
+        raise OutOfRangeError(f"{error}; use a wider dtype") from error
     except (TypeError, ValueError) as error:
         raise DTypeError(
             f"cannot make an array of {dtype or 'numbers'} from this: {error}"
@@ -74,15 +109,11 @@ def _holds_arrays(nested: Any) -> bool:
     if any(issubclass(kind, np.ndarray) for kind in kinds):
         for item in nested:
             if isinstance(item, np.ndarray):
-                _from_array_like(item)  # refuses a masked one
+                as_source(item)  # refuses a masked one, and waits for one in flight
     if not all(issubclass(kind, _PYTHON_VALUES) for kind in kinds):
         return True
     has_lists = any(issubclass(kind, (list, tuple)) for kind in kinds)
     return has_lists and any(_holds_arrays(i) for i in nested if isinstance(i, (list, tuple)))
-
-
-class _OutOfRangeError(ArgumentError, OverflowError):
-    pass
 
 
 def _is_on_host(data: Any) -> bool:

@@ -13,83 +13,133 @@ from typing import Any
 
 import numpy as np
 
+from memruntime.host.limits import usable_cores
 from memruntime.layout.dtypes import Array
+from memruntime.locking import locked
 
 MAX_THREADS = 12  # more only contend for the GIL and the memory bus
 
 Job = Callable[[int, Iterator[Any]], None]
-
 Inbox = SimpleQueue[Callable[[], None]]
 
 _inboxes: list[Inbox] = []  # a lane always gets the same thread, whose core has its slots cached
 
 
 def usable_threads() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, MAX_THREADS)
+    return min(usable_cores(), MAX_THREADS)
 
 
-def share(job: Job, items: list[Any], threads: int) -> None:
-    """Run `job(lane, items)` on several threads, this one included, each drawing from `items`.
+class Work:
+    """`job(lane, items)` on several threads, each drawing from one list. Lane 0 is the caller's."""
 
-    However this ends, no thread is working on an item afterwards.
-    """
-    pending = deque(items)
-    jobs = [job]
-    failures: list[BaseException] = []
-    busy = [threading.Lock() for _ in range(1, threads)]
+    def __init__(self, job: Job, items: list[Any], threads: int) -> None:
+        self.failures: list[BaseException] = []
+        self._job: Job | None = job
+        self._pending = deque(items)
+        self._busy = [threading.RLock() for _ in range(1, threads)]
 
-    def draw() -> Iterator[Any]:
+    def start(self) -> None:
+        while len(_inboxes) < len(self._busy) and (inbox := new_thread("memruntime-copy")):
+            _inboxes.append(inbox)
+        for lane, inbox in enumerate(_inboxes[: len(self._busy)], 1):
+            inbox.put(partial(self._help, lane))
+
+    def draw(self) -> Iterator[Any]:
         while True:
             try:
-                item = pending.popleft()
+                item = self._pending.popleft()
             except IndexError:
                 return
             yield item
 
-    def help_out(lane: int) -> None:
-        with busy[lane - 1]:
-            try:
-                if pending:  # a helper that wakes late need not be waited for
-                    jobs[0](lane, draw())
-            except BaseException as error:
-                pending.clear()
-                failures.append(error)
-
-    collecting = gc.isenabled()
-    try:
-        # A finaliser on a helper could wait for a lock that the caller holds while it waits here.
-        gc.disable()
-        _start_threads(threads - 1)
-        for lane, inbox in enumerate(_inboxes[: threads - 1], 1):
-            inbox.put(partial(help_out, lane))
-        job(0, draw())
-    finally:
+    def stop(self) -> None:
+        """Leave what nobody has begun, and wait for the rest, whatever interrupts."""
+        interrupt = None
         while True:
             try:
-                pending.clear()
-                for lock in busy:
-                    with lock:
-                        pass
+                self._pending.clear()
+                for lock in self._busy:
+                    locked(lock, bool)
                 break
-            except BaseException as interrupt:  # a helper is at most one item from done
-                failures.append(interrupt)
-        if collecting:
-            gc.enable()
-        jobs.clear()  # a late helper must not keep the caller's arrays alive
-    if failures:
-        raise failures.pop()
+            except BaseException as error:  # a helper is at most one item from done
+                interrupt = error
+        self._job = None  # a late helper must not keep the caller's arrays alive
+        if interrupt is not None:
+            raise interrupt
+
+    def _help(self, lane: int) -> None:
+        """No signal reaches this thread, so `with` is safe here."""
+        with _no_collection, self._busy[lane - 1]:
+            try:
+                if self._pending and self._job:  # one that wakes late need not be waited for
+                    self._job(lane, self.draw())
+            except BaseException as error:
+                self._pending.clear()
+                self.failures.append(error)
 
 
-def _start_threads(count: int) -> None:
-    while len(_inboxes) < count:
-        inbox: Inbox = SimpleQueue()
-        thread = threading.Thread(target=_serve, args=(inbox,), name="memruntime-copy", daemon=True)
+def share(job: Job, items: list[Any], threads: int) -> None:
+    """Do the work now, this thread included. However it ends, none is at an item afterwards."""
+    work = Work(job, items, threads)
+    try:
+        work.start()
+        job(0, work.draw())
+    finally:
         try:
-            thread.start()
-        except RuntimeError:  # no memory for a stack, or the interpreter is exiting
-            return
-        _inboxes.append(inbox)
+            work.stop()
+        except BaseException:  # it may have struck before that began
+            work.stop()
+            raise
+    if work.failures:
+        raise work.failures.pop()
+
+
+class _NoCollection:
+    """A finaliser on a helper could wait for a lock that the caller holds while it waits for it.
+
+    So no collection starts while a helper works. Only helpers, which are never interrupted, put it
+    off, and they do so by its threshold, which leaves `gc.enable` and `gc.disable` to the program.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._helpers = self._threshold = 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._helpers:
+                self._threshold = gc.get_threshold()[0]
+                gc.set_threshold(0)
+            self._helpers += 1
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._helpers -= 1
+            if not self._helpers:
+                self._restore()
+
+    def after_fork(self) -> None:
+        if self._helpers:
+            self._restore()
+
+    def _restore(self) -> None:
+        if not gc.get_threshold()[0]:  # or else the program has set its own meanwhile
+            gc.set_threshold(self._threshold)
+
+
+_no_collection = _NoCollection()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_no_collection.after_fork)
+
+
+def new_thread(name: str) -> Inbox | None:
+    """A thread that runs what is put in its inbox. None with no memory for it, or at exit."""
+    inbox: Inbox = SimpleQueue()
+    try:
+        threading.Thread(target=_serve, args=(inbox,), name=name, daemon=True).start()
+    except RuntimeError:
+        return None
+    return inbox
 
 
 def _serve(inbox: Inbox) -> None:

@@ -2,131 +2,170 @@
 
 from __future__ import annotations
 
-import weakref
 from typing import Any
 
 import pyopencl as cl
+from numpy.lib.array_utils import byte_bounds
 
-from memruntime.allocators.blocks import Block, Slab
-from memruntime.device.memory import Memory
+from memruntime.allocators.blocks import Block
+from memruntime.device import driver
+from memruntime.device.device import join_queues
+from memruntime.device.images import TYPES, ImageShape
+from memruntime.device.slabs import BufferSlab, ImageSlab
 from memruntime.errors import ArgumentError, ArgumentTypeError
-from memruntime.interop.exports import check_queue
-from memruntime.layout.layout import Layout
-from memruntime.layout.scopes import TEXTURE_SCOPES
-from memruntime.storage.allocator import Allocator
-from memruntime.storage.coherence import Exposure, Tracker
-from memruntime.storage.mirrors import Mirror
-from memruntime.storage.storage import Storage
-from memruntime.tensor import Tensor
-from memruntime.transfer.imagekernels import Rect
+from memruntime.interop.exports import other_queue
+from memruntime.interop.exposure import expose
+from memruntime.interop.leases import Lease
+from memruntime.layout.dtypes import BYTE
+from memruntime.layout.layout import Layout, layout_of, placed
+from memruntime.layout.scopes import LAYERS, TEXTURE
+from memruntime.storage.heap import Heap
+from memruntime.storage.replicas import Replicas
+from memruntime.storage.storage import View
 
 _NO_HOST_ACCESS = (
     cl.mem_flags.HOST_NO_ACCESS | cl.mem_flags.HOST_READ_ONLY | cl.mem_flags.HOST_WRITE_ONLY
 )
 
 
-def adopt(allocator: Allocator, memory: Any, shape: Any, dtype: Any, queue: Any) -> Tensor:
-    allocator.device.check_open()
-    with allocator.device.lock:
-        if isinstance(memory, cl.Image):
-            return _adopt_image(allocator, memory, shape, dtype, queue)
-        if isinstance(memory, cl.MemoryObjectHolder):
-            dtype = "uint8" if dtype is None else dtype
-            if shape is None:
-                own = _own_tracker(allocator, memory)
-                shape = (own.nbytes if own else memory.size) // Layout((), dtype).nbytes
-            return _adopt_buffer(allocator, memory, Layout(shape, dtype), queue)
-        if hasattr(memory, "base_data") and shape is None and dtype is None:
-            return _adopt_array(allocator, memory, queue)
+def adopt(heap: Heap, memory: Any, shape: Any, dtype: Any, queue: Any) -> Any:
+    heap.device.check_open()
+    if isinstance(memory, cl.Image):
+        return _adopted(heap, memory, _image_layout(heap, memory, shape, dtype), queue)
+    if isinstance(memory, cl.MemoryObjectHolder):
+        dtype = "uint8" if dtype is None else dtype
+        if shape is None:
+            shape = _usable_size(memory) // Layout((), dtype).nbytes
+        return _adopted(heap, memory, Layout(shape, dtype), queue)
+    if hasattr(memory, "base_data") and shape is None and dtype is None:
+        return _adopt_array(heap, memory, queue)
     raise ArgumentTypeError(
         f"cannot adopt a {type(memory).__name__}; pass a cl.Buffer, a cl.Image, or a pyopencl "
         "array with no shape or dtype. Host data goes to manager.asarray"
     )
 
 
-def _own_tracker(allocator: Allocator, buffer: Any) -> Tracker | None:
-    """The tracker, if the buffer is a whole Storage of this manager."""
-    owner = buffer.memruntime_lease.owner if hasattr(buffer, "memruntime_lease") else None
-    if owner is None or owner.allocator.runtime is not allocator.runtime:
-        return None
-    tracker: Tracker = owner._tracked() if isinstance(owner, Storage) else owner
-    return tracker if buffer.size >= tracker.nbytes else None
-
-
-def _adopt_array(allocator: Allocator, array: Any, queue: Any) -> Tensor:
+def _adopt_array(heap: Heap, array: Any, queue: Any) -> Any:
     dense = Layout(array.shape, array.dtype)
     if not array.dtype.isnative:
         raise ArgumentError("cannot adopt a byte-swapped array; pass array.get() to asarray")
     if not dense.size:
-        return allocator.empty(dense)
+        return heap.empty(dense)
     if not isinstance(array.base_data, cl.MemoryObjectHolder):
         raise ArgumentTypeError("cannot adopt an array in SVM; make it with a buffer allocator")
     layout = dense.derive(dense.shape, tuple(map(int, array.strides)), int(array.offset))
-    tensor = _adopt_buffer(allocator, array.base_data, layout, queue or array.queue)
+    tensor = _adopted(heap, array.base_data, layout, queue or array.queue)
     for event in array.events:
-        if event.command_queue != allocator.device.queue:
+        if event.command_queue != heap.device.queue:
             event.wait()
     return tensor
 
 
-def _adopt_buffer(allocator: Allocator, buffer: Any, layout: Layout, queue: Any) -> Tensor:
-    other = _check(allocator, buffer, queue)
-    if layout.stop > buffer.size:
+def _usable_size(buffer: Any) -> int:
+    """One of ours may be a little longer than its Storage."""
+    lease = getattr(buffer, "memruntime_lease", None)
+    return int(buffer.size if lease is None else min(buffer.size, lease.storage.nbytes - lease.start))
+
+
+def _image_layout(heap: Heap, image: Any, shape: Any, dtype: Any) -> Layout:
+    scope = next((scope for scope, kind in TYPES.items() if kind == image.type), None)
+    if scope is None:
+        raise ArgumentError("only 2D and 3D images and 2D arrays can be adopted; copy it to one")
+    format, extent = heap.device.formats.of_image(image), _extent(image, scope)
+    lease = getattr(image, "memruntime_lease", None)
+    if lease is not None and lease.block.slab.image and lease.storage.allocator.device is heap.device:
+        format = lease.block.slab.image.format  # which knows of padding
+    if shape is None:
+        shape = (*extent[::-1], format.channels)[: len(extent) + (format.channels > 1)]
+    layout = Layout(shape, format.dtype if dtype is None else dtype, scope, 0, format.normalized)
+    if layout.form.folded() != (extent, format.channels) or layout.dtype != format.dtype:
+        raise ArgumentError(
+            f"shape {layout.shape} of {layout.dtype} is not this image, which is "
+            f"{' x '.join(map(str, extent))} with {format.channels} channels of {format.dtype}; "
+            "leave both out"
+        )
+    return layout
+
+
+def _extent(image: Any, scope: str) -> tuple[int, ...]:
+    depth = image.get_image_info(cl.image_info.ARRAY_SIZE) if scope == LAYERS else image.depth
+    return (image.width, image.height, depth)[: 2 if scope == TEXTURE else 3]
+
+
+@driver.translated
+def _adopted(heap: Heap, memory: Any, layout: Layout, queue: Any) -> Any:
+    other = _check(heap, memory, queue)
+    if not isinstance(memory, cl.Image) and layout.stop > (size := _usable_size(memory)):
         raise ArgumentError(
             f"shape {layout.shape} of {layout.dtype} needs {layout.stop} bytes, and the buffer "
-            f"has {buffer.size}; shrink the shape"
+            f"has {size}; shrink the shape"
         )
-    tracker, start = _own_tracker(allocator, buffer), 0
-    if tracker is not None:
-        alive: Any = weakref.ref(buffer.memruntime_lease)
-    else:
-        # Commands go to the parent: PoCL 3 crashes on copies between images and sub-buffers.
-        parent = buffer.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT)
-        start, root = (0, buffer) if parent is None else (buffer.offset, parent)
-        tracker = allocator.runtime.adopted.get(root.int_ptr)
-        if tracker is None:
-            whole = cl.Buffer.from_int_ptr(root.int_ptr)
-            slab = Slab(0, root.size, Memory(allocator.device.memory, whole))
-            block = Block(root.size, 0, root.size, slab, 0, root.size)
-            block.handle = whole
-            tracker = allocator.runtime.adopted[root.int_ptr] = Tracker(allocator, root.size, block)
-            tracker.owns_block = False
-        alive = _keep(tracker, buffer)
-    _expose(tracker, Exposure(alive, 0, tracker.nbytes, None, other))
-    storage = Storage(tracker.allocator, tracker.nbytes, None, tracker)
-    return storage.view_as(layout.derive(layout.shape, layout.strides, layout.offset + start))
+    lease: Lease | None = getattr(memory, "memruntime_lease", None)
+    own = lease is not None and lease.storage.allocator.runtime is heap.runtime
+
+    def join() -> Any:
+        if own and lease is not None:
+            replicas, start = _own(lease, memory, layout), lease.start
+            if other is not None:
+                lease.use_on(other)
+        else:
+            replicas, start = _foreign(heap, memory, layout, lease)
+            if other is not None and other.int_ptr not in replicas.queues:
+                replicas.queues[other.int_ptr] = other
+                join_queues(other, heap.device.queue)
+        home: Any = replicas.home
+        storage = home.storage_class(home, replicas.nbytes, None, replicas)
+        return home.view(storage, placed(layout.form, layout.offset + start))
+
+    return heap.runtime.perform(join)
 
 
-def _adopt_image(allocator: Allocator, image: Any, shape: Any, dtype: Any, queue: Any) -> Tensor:
-    other = _check(allocator, image, queue)
-    if image.type != cl.mem_object_type.IMAGE2D:
-        raise ArgumentError("only 2D images can be adopted; copy a layer to one first")
-    format = allocator.device.formats.of_image(image)
-    extent = image.width, image.height
-    if shape is None:
-        shape = (image.height, image.width, format.channels)[: 2 if format.channels == 1 else 3]
-    dtype = format.dtype if dtype is None else dtype
-    layout = Layout(shape, dtype, TEXTURE_SCOPES[0], 0, format.normalized)
-    if layout.folded() != (*extent, format.channels) or layout.dtype != format.dtype:
-        raise ArgumentError(
-            f"shape {layout.shape} of {layout.dtype} is not this image, which is {image.width} x "
-            f"{image.height} with {format.channels} channels of {format.dtype}; leave both out"
+def _own(lease: Lease, memory: Any, layout: Layout) -> Replicas:
+    """It is a view of the Storage that it came from, so overlaps with that one's views are seen."""
+    replicas = lease.storage.replicated()
+    if not lease.exposures:
+        nbytes = layout.nbytes if isinstance(memory, cl.Image) else _usable_size(memory)
+        span = View(lease.storage, layout_of(nbytes, BYTE, offset=lease.start))
+        lease.exposures.append(
+            lease.storage.allocator.runtime.using(
+                span, False, lambda _: expose(replicas, lease.block, lease.start, span.layout.stop)
+            )
         )
-    tracker = allocator.runtime.adopted.get(image.int_ptr)
-    if tracker is None:
-        tracker = allocator.runtime.adopted[image.int_ptr] = Tracker(allocator, layout.nbytes, None)
-        mirror = Mirror(format, 0, Rect(0, 0, *extent))
-        mirror.image = cl.Image.from_int_ptr(image.int_ptr)
-        tracker.begin_as(mirror)
-    assert tracker.home is not None
-    _expose(tracker, Exposure(_keep(tracker, image), 0, layout.nbytes, tracker.home, other))
-    storage = Storage(tracker.allocator, layout.nbytes, None, tracker)
-    return allocator.make_view(storage, layout, tracker.home.claim())
+        replicas.queues.update(lease.queues)
+    return replicas
 
 
-def _check(allocator: Allocator, memory: Any, queue: Any) -> cl.CommandQueue | None:
-    device = allocator.device
-    if memory.context != device.context:
+def _foreign(heap: Heap, memory: Any, layout: Layout, lease: Lease | None) -> tuple[Replicas, int]:
+    """Parts of one buffer share their replicas. Commands go to the whole."""
+    root, start = memory, 0
+    if not isinstance(memory, cl.Image):
+        if lease is not None:  # another manager's
+            root, start = lease.block.slab.buffer, lease.block.offset + lease.start
+        elif (parent := driver.parent_of(memory)) is not None:
+            root, start = parent, memory.offset
+    replicas = heap.runtime.adopted.get(root.int_ptr)
+    if replicas is None or replicas.dead:
+        whole = cl.MemoryObject.from_int_ptr(root.int_ptr)
+        if isinstance(memory, cl.Image):
+            format = heap.device.formats.of_image(memory)
+            shape = ImageShape.of(format, layout.scope, layout.extent)
+            slab: Any = ImageSlab(shape, whole)
+        else:
+            slab = BufferSlab(heap.device.memory, root.size, whole, foreign=True)
+        block = Block(slab.size, 0, slab.size, slab, 0, slab.size)
+        block.pins = 1
+        replicas = heap.runtime.adopted[root.int_ptr] = Replicas(heap, slab.size, block)
+        replicas.dead = False
+        expose(replicas, block, 0, slab.size)
+        if root.flags & cl.mem_flags.USE_HOST_PTR:
+            replicas.host_memory = byte_bounds(root.get_host_array((root.size,), BYTE))
+    replicas.foreign[id(memory)] = memory  # it may hold host memory or a lease
+    replicas.read_only |= bool(memory.flags & cl.mem_flags.READ_ONLY)
+    return replicas, start
+
+
+def _check(heap: Heap, memory: Any, queue: Any) -> cl.CommandQueue | None:
+    if memory.context != heap.device.context:
         raise ArgumentError(
             "this memory belongs to another context; make the manager with "
             "MemoryManager(queue=your_queue), or copy through the host"
@@ -135,26 +174,4 @@ def _check(allocator: Allocator, memory: Any, queue: Any) -> cl.CommandQueue | N
         raise ArgumentError("this memory restricts host access; make it without HOST_* flags")
     if memory.flags & cl.mem_flags.WRITE_ONLY:
         raise ArgumentError("copy kernels may not read WRITE_ONLY memory; make it READ_WRITE")
-    return check_queue(device.context, device.queue, queue)
-
-
-def _keep(tracker: Tracker, memory: Any) -> Any:
-    """The caller's object may hold host memory or a lease, and can be used for as long as we live."""
-    if not any(kept is memory for kept in tracker.foreign):
-        tracker.foreign.append(memory)
-    tracker.read_only |= bool(memory.flags & cl.mem_flags.READ_ONLY)
-    return _for_ever
-
-
-def _for_ever() -> bool:
-    return True
-
-
-def _expose(tracker: Tracker, exposure: Exposure) -> None:
-    if any(e.alive == exposure.alive and e.queue == exposure.queue for e in tracker.exposures):
-        return
-    tracker.begin()
-    try:
-        tracker.expose(exposure)
-    finally:
-        tracker.end()
+    return other_queue(heap, queue)

@@ -1,56 +1,196 @@
-"""Showing a view to OpenCL code, as a buffer or an image of exactly its elements."""
+"""Showing views to a kernel, each as a buffer or an image of exactly its elements.
+
+A view that can have no such handle gets a dense stand-in, which is copied back if it is written.
+"""
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
+import pyopencl as cl
+
 from memruntime.allocators.blocks import Request
-from memruntime.device.memory import handle_of_range
+from memruntime.device import driver
+from memruntime.device.kernels import Bound, Kernels, enqueue
+from memruntime.errors import ArgumentError
+from memruntime.launch.signature import POINTER, SCALAR, Parameter, overlap_remedy
 from memruntime.layout.layout import Layout
-from memruntime.layout.scopes import GLOBAL
-from memruntime.storage.storage import Access, Storage, View
-from memruntime.transfer import copying
+from memruntime.layout.overlap import share_bytes
+from memruntime.storage.commands import resolved
+from memruntime.storage.heap import Scratch
+from memruntime.storage.runtime import Runtime
+from memruntime.storage.storage import View
+from memruntime.transfer.actions import copy_blocks
+from memruntime.transfer.bounds import image_in_place
 
 
-def lies_in_place(view: View, lasting: bool = False) -> bool:
-    """Whether it can have a handle of its own: for one command, or a `lasting` one.
+class _Use:
+    """A view in its block, every parameter that it is passed for, and what the kernel is shown."""
 
-    Raises for a texture view that is no legal image.
+    def __init__(self, view: View, block: Any, parameter: Parameter) -> None:
+        self.view, self.block, self.parameters = view, block, [parameter]
+        self.shown: tuple[Any, Layout] = block, view.layout
+        self.must_copy = False
+
+    @property
+    def written(self) -> bool:
+        return any(parameter.written for parameter in self.parameters)
+
+
+class Binder:
+    """The action of one kernel.
+
+    A command's detail is the grids, the parameter of each view, packed numbers by index, and the
+    other parameters with their values: raw objects, and variables.
     """
-    layout, storage = view.layout, view.storage
-    if layout.scope != GLOBAL:
-        if view._own_image() is not None:
-            return True
-        layout.folded()
-        return False
-    device = storage.allocator.device
-    if not layout.contiguous or layout.offset % device.memory.view_alignment:
-        return False
-    if not device.paths.lone_sub_buffers:
-        return True
-    tracker = storage._tracker
-    if layout.nbytes == storage.nbytes:
-        return not lasting or storage._can_stand_alone
-    handles_out = tracker and (tracker.foreign or (tracker.block and tracker.block.lent))
-    return not (lasting or handles_out)
+
+    def __init__(self, runtime: Runtime, kernels: Kernels, name: str, larger_images: bool) -> None:
+        self._runtime = runtime
+        self._device = runtime.device
+        self._kernels = kernels
+        self._name = name
+        self._larger_images = larger_images
+
+    def run(self, blocks: list[Any], views: Sequence[View], detail: Any) -> cl.Event:
+        try:
+            bound = self.bind(blocks, views, detail)
+            if bound is not None:
+                return enqueue(self._device.queue, bound)
+            return self._run_with_stand_ins(blocks, views, detail)
+        except cl.Error as error:
+            if "INVALID_WORK" in str(error):
+                raise ArgumentError(
+                    f"kernel {self._name} cannot run with local size {detail[0][0][1]}; its groups "
+                    f"have at most {self._kernels.group_limit} items on this device ({error})"
+                ) from error
+            if "INVALID_ARG_SIZE" in str(error):
+                message = f"an argument of kernel {self._name} has the wrong size ({error})"
+                raise ArgumentError(message) from error
+            raise
+
+    def bind(self, blocks: list[Any], views: Sequence[View], detail: Any) -> Bound | None:
+        if self._runtime.debug or not detail[0]:
+            return None
+        handles, memories, alone = [], [], True
+        for view in views:
+            memory = view.storage.block or view.storage.replicas
+            if memory in memories:
+                if any(use.must_copy for use in self._uses(blocks, views, detail[1])):
+                    return None
+                alone = False
+                break
+            memories.append(memory)
+        for block, view, parameter in zip(blocks, views, detail[1]):  # noqa: B905 - it is faster
+            handle = self._handle(block, view.layout, parameter, alone)
+            if handle is None:
+                return None
+            handles.append(handle)
+        return self._set(detail[1], handles, detail)
+
+    def _handle(self, block: Any, layout: Layout, parameter: Parameter, alone: bool) -> Any:
+        """A view that is `alone` in its block, and at its start, can take the block's own buffer."""
+        if parameter.kind != POINTER:
+            shape = self._device.images.of(layout.form)
+            return image_in_place(block, layout, shape, self._larger_images)
+        if not layout.contiguous:
+            return None
+        nbytes = block.length if alone and not layout.offset else layout.nbytes
+        return block.slab.handle(block, layout.offset, nbytes)
+
+    def _set(self, parameters: list[Parameter], handles: list[Any], detail: Any) -> Bound:
+        kernel, refresh = self._kernels.borrow(), None
+        for parameter, handle in zip(parameters, handles):  # noqa: B905
+            kernel.set_arg(parameter.index, handle)
+        for index, packed in detail[2]:
+            driver.set_bytes(kernel, index, packed)
+        if detail[3]:
+            variables = [each for each in detail[3] if each[0].kind == SCALAR]
+            for parameter, value in detail[3]:
+                if parameter.kind != SCALAR:
+                    kernel.set_arg(parameter.index, value)
+            if variables:
+                (refresh := partial(_set_variables, kernel, variables))()
+        return self._kernels, kernel, detail[0], handles, refresh
+
+    def _uses(self, blocks: list[Any], views: Sequence[View], viewed: list[Parameter]) -> list[_Use]:
+        """The distinct views. Refuses overlaps on which drivers would disagree."""
+        uses: list[_Use] = []
+        overlapping: list[tuple[_Use, _Use]] = []
+        for block, view, parameter in zip(blocks, views, viewed, strict=True):
+            near = [use for use in uses if view.storage.same_memory(use.view.storage)]
+            if same := next((use for use in near if _are_one_buffer(use, parameter, view)), None):
+                same.parameters.append(parameter)
+                continue
+            uses.append(new := _Use(view, block, parameter))
+            overlapping += [(use, new) for use in near if share_bytes(use.view.layout, view.layout)]
+        for first, second in overlapping:
+            both = first.parameters + second.parameters
+            if any(parameter.declared_written for parameter in both):
+                raise ArgumentError(
+                    f"{first.parameters[0].label} overlaps {second.parameters[0].label}, and one "
+                    f"is written, so drivers would disagree; {overlap_remedy(both)}"
+                )
+            if not self._device.memory.sub_buffers.may_overlap and not first.must_copy:
+                second.must_copy |= both[0].kind == both[-1].kind == POINTER
+        return uses
+
+    def _run_with_stand_ins(self, blocks: list[Any], views: Sequence[View], detail: Any) -> cl.Event:
+        if not detail[0]:
+            return driver.marker(self._device.queue)  # type: ignore[no-any-return]
+        uses = self._uses(blocks, views, detail[1])
+        with contextlib.ExitStack() as stack:
+            # An allocation can move a block to where an image can no longer lie over it.
+            while use := next((u for u in uses if u.must_copy or not self._handle_of(u)), None):
+                self._stand_in(use, stack)
+            parameters = [parameter for use in uses for parameter in use.parameters]
+            handles = [self._handle_of(use) for use in uses for _ in use.parameters]
+            try:
+                event = enqueue(self._device.queue, self._set(parameters, handles, detail))
+            finally:
+                handles.clear()  # they may not outlive a later handle that overlaps them
+            for use in uses:
+                heap = use.view.storage.allocator
+                if use.written and heap.debugger and use.shown[0] in heap.debugger.sites:
+                    heap.debugger.check(use.shown[0], use.parameters[0].label)
+                if use.written and use.shown[0] is not use.block:
+                    self._copy(use, use.block, use.view.layout, *use.shown)
+        return event
+
+    def _handle_of(self, use: _Use) -> Any:
+        return self._handle(*use.shown, use.parameters[0], False)
+
+    def _stand_in(self, use: _Use, stack: contextlib.ExitStack) -> None:
+        layout, heap = use.view.layout, use.view.storage.allocator
+        request: Any = Request(0, layout.nbytes)
+        if use.parameters[0].kind != POINTER:
+            request = heap.texture_request(self._device.images.of(layout.form), 0)
+        use.shown = stack.enter_context(Scratch(heap, request, request.length)), layout.dense()
+        use.must_copy = False
+        self._copy(use, *use.shown, use.block, layout)
+
+    def _copy(self, use: _Use, into: Any, to: Layout, out_of: Any, of: Layout) -> None:
+        copy_blocks(use.view.storage.allocator, into, to, out_of, of)
+        self._runtime.traffic.copied_bytes += to.nbytes
 
 
-def dense_stand_in(view: View) -> View:
-    """A copy that does have one. Whoever writes it must copy it back."""
-    allocator, layout = view.storage.allocator, view.layout
-    dense = Layout(layout.shape, layout.dtype, layout.scope, 0, layout.normalized)
-    if layout.scope == GLOBAL:
-        stand_in = View(
-            Storage(allocator, dense.nbytes, allocator.take(Request(0, dense.nbytes))), dense
-        )
-    else:
-        stand_in = allocator.empty(dense)
-    copying.copy(stand_in, view)
-    return stand_in
+def _set_variables(kernel: Any, variables: list[tuple[Parameter, Any]]) -> None:
+    for parameter, value in variables:
+        number = resolved(value)
+        try:
+            packed = parameter.pack_number(number)
+        except Exception:
+            packed = parameter.pack(number)
+        driver.set_bytes(kernel, parameter.index, packed)
 
 
-def handle_for(access: Access, view: View) -> Any:
-    """The handle of a view that lies in place, inside an access to the side that its scope names."""
-    if access.mirror is not None:
-        return access.mirror.image
-    return handle_of_range(access.block, view.layout.offset, view.layout.nbytes)
+def _are_one_buffer(use: _Use, parameter: Parameter, view: View) -> bool:
+    """Whether two views of one Storage are the same elements in order, and so share a handle."""
+    first, second = use.view.layout, view.layout
+    return (
+        parameter.kind == use.parameters[0].kind == POINTER
+        and (first.offset, first.nbytes) == (second.offset, second.nbytes)
+        and ((first.contiguous and second.contiguous) or first == second)
+    )

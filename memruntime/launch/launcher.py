@@ -1,222 +1,133 @@
-"""Launching one of the caller's kernels on tensors."""
+"""Checking a call of one of the caller's kernels, and lowering it to a command."""
 
 from __future__ import annotations
 
-import functools
 import struct
 from typing import Any
 
 import pyopencl as cl
 
 from memruntime.device import driver
-from memruntime.device.compiler import Kernels
-from memruntime.device.memory import handle_of
-from memruntime.errors import ArgumentError, ArgumentTypeError, Error
-from memruntime.launch.binding import dense_stand_in, handle_for, lies_in_place
-from memruntime.launch.grid import Part, plan_grid
+from memruntime.device.kernels import Kernels
+from memruntime.errors import ArgumentError, ArgumentTypeError
+from memruntime.launch.binding import Binder
+from memruntime.launch.grid import plan_grid
 from memruntime.launch.signature import IMAGE, OTHER, POINTER, SCALAR, Parameter
 from memruntime.launch.sourcetext import SourceText
-from memruntime.layout.layout import share_bytes
+from memruntime.layout.strides import integers
+from memruntime.storage.commands import AS_IMAGE, ANY_LARGER, READ, UPDATE, Action, holds_late
 from memruntime.storage.runtime import Runtime
-from memruntime.storage.storage import BUFFER, READ, UPDATE, Access, View
-from memruntime.storage.storage import IMAGE as IMAGE_SIDE
-from memruntime.transfer import copying
-
-_cached_grid = functools.lru_cache(maxsize=1024)(plan_grid)
-
-
-class _Use:
-    """A view, and every parameter that it is passed for."""
-
-    __slots__ = ("parameters", "shown", "view", "written")
-
-    def __init__(self, view: View, parameter: Parameter) -> None:
-        self.view = self.shown = view
-        self.parameters = [parameter]
-        self.written = parameter.written
+from memruntime.storage.storage import View
 
 
 class Launcher:
-    """`launcher(global_size, *args, local_size=None)` enqueues the kernel and returns its event."""
+    """`launcher(global_size, *args, local_size=None, global_offset=None, wait_for=None)`.
+
+    It enqueues the kernel and returns its event. `max_work_group_size` is this kernel's own limit.
+    """
 
     def __init__(
-        self, runtime: Runtime, kernels: Kernels, parameters: list[Parameter], text: SourceText
+        self,
+        runtime: Runtime,
+        kernels: Kernels,
+        parameters: list[Parameter],
+        text: SourceText,
+        larger_images: bool = False,
     ) -> None:
-        self._runtime = runtime
-        self._device = device = runtime.device
-        self._kernels = kernels
+        self._runtime, device = runtime, runtime.device
         self._parameters = parameters
         kernel, info = kernels.borrow(), cl.kernel_work_group_info
         self.name: str = kernel.function_name
+        self.max_work_group_size = kernels.group_limit
         self._required = tuple(kernel.get_work_group_info(info.COMPILE_WORK_GROUP_SIZE, device.cl))
-        free_choice = device.paths.fixed_local_sizes and not text.uses_groups(self.name)
-        limit = kernel.get_work_group_info(info.WORK_GROUP_SIZE, device.cl)
-        self._grid_rules = limit if free_choice else 0, not text.uses_grid(self.name)
         kernels.idle.append(kernel)
+        free_choice = device.paths.fixed_local_sizes and not text.uses_groups(self.name)
+        self._group_limit = kernels.group_limit if free_choice else 0
+        # One event cannot time a launch in two parts.
+        self._splittable = free_choice and not device.profiling and not text.uses_grid(self.name)
+        image = AS_IMAGE | ANY_LARGER * larger_images
+        self._intents = [
+            (UPDATE if each.written else READ) | image * (each.kind == IMAGE) for each in parameters
+        ]
+        binder = Binder(runtime, kernels, self.name, larger_images)
+        self._action = Action(self.name, binder.run, bind=binder.bind)
 
-    def __call__(self, global_size: Any, *args: Any, local_size: Any = None) -> cl.Event:
-        device = self._device
-        if device.refusal or len(args) != len(self._parameters):
+    def __call__(
+        self,
+        global_size: Any,
+        *args: Any,
+        local_size: Any = None,
+        global_offset: Any = None,
+        wait_for: Any = None,
+    ) -> cl.Event:
+        runtime = self._runtime
+        if len(args) != len(self._parameters):
             self._refuse(args)
         if local_size is None and self._required[0]:
-            local_size = self._required[: len(plan_grid(global_size, None, 0, False)[0][0])]
-        try:
-            parts = _cached_grid(global_size, local_size, *self._grid_rules)
-        except TypeError:
-            parts = plan_grid(global_size, local_size, *self._grid_rules)
-        kernel = self._kernels.borrow()
-        try:
-            with device.lock:
-                handles = self._bind(kernel, args)
-                if handles is not None and parts:
-                    for size, local, offset in parts:
-                        event: cl.Event = driver.launch(device.queue, kernel, size, local, offset)
-                    return event
-                del handles
-                return self._launch_generally(kernel, args, parts)
-        except cl.Error as error:
-            raise self._explain(error, parts) from error
-        finally:
-            self._kernels.idle.append(kernel)
-
-    def _bind(self, kernel: Any, args: tuple[Any, ...]) -> list[Any] | None:
-        """Check every argument. If no view needs more than its own handle, set and return them."""
-        runtime = self._runtime
-        complete = not runtime.debug
-        handles = []
-        images: tuple[object, ...] = ()
+            rank = len(integers(global_size, "the global size"))
+            local_size = self._required[:rank]
+        grids = plan_grid(global_size, local_size, self._group_limit, self._splittable)
+        if global_offset is not None:
+            grids = _shifted(grids, global_size, global_offset)
+        views, intents, viewed, numbers, others = [], [], [], [], []
         for parameter in self._parameters:
-            value = args[parameter.index]
+            index = parameter.index
+            value = args[index]
             if parameter.kind == SCALAR:
                 try:
-                    packed = parameter.pack_number(value)
+                    numbers.append((index, parameter.pack_number(value)))
                 except (struct.error, OverflowError, TypeError):
-                    packed = parameter.pack(value)
-                driver.set_bytes(kernel, parameter.index, packed)
-                continue
-            if not isinstance(value, View):
-                self._bind_raw(kernel, parameter, value)
-                continue
-            layout, storage = value.layout, value.storage
-            if layout is not parameter.accepted:
-                self._check(parameter, value)
-            if storage.allocator.runtime is not runtime:
-                raise ArgumentError(
-                    f"{parameter.label} got a tensor of another manager; use manager.asarray(tensor)"
-                )
-            block = storage._block
-            if block is not None:
-                if complete and layout.contiguous and 0 < layout.nbytes == block.length:
-                    handles.append(handle := block.handle or handle_of(block))
-                    kernel.set_arg(parameter.index, handle)
-                    continue
-            elif (mirror := value._lone_image()) and mirror not in images and value._own_image():
-                images += (mirror,)
-                kernel.set_arg(parameter.index, mirror.image)
-                continue
-            complete = False
-        return handles if complete else None
-
-    def _launch_generally(self, kernel: Any, args: tuple[Any, ...], parts: list[Part]) -> cl.Event:
-        uses, copied_back = self._gather(kernel, args, bool(parts)), False
-        event = self._enqueue(kernel, uses, 0, parts)
-        for use in uses:
-            if use.written and self._runtime.debug:
-                self._check_guard(use)
-            if use.written and use.shown is not use.view:
-                copying.copy(use.view, use.shown)
-                copied_back = True
-        last: cl.Event = driver.marker(self._device.queue) if copied_back or not event else event
-        return last
-
-    def _enqueue(self, kernel: Any, uses: list[_Use], done: int, parts: list[Part]) -> Any:
-        """Launch inside an access to each view. Sub-buffers live just that long."""
-        if done == len(uses):
-            event = None
-            for part in parts:
-                event = driver.launch(self._device.queue, kernel, *part)
-            return event
-        use = uses[done]
-        side = IMAGE_SIDE if use.parameters[0].kind == IMAGE else BUFFER
-        with Access(use.shown, UPDATE if use.written else READ, side) as access:
-            handle = handle_for(access, use.shown)
-            try:
-                for parameter in use.parameters:
-                    kernel.set_arg(parameter.index, handle)
-                return self._enqueue(kernel, uses, done + 1, parts)
-            finally:
-                del handle  # a traceback would keep it
-
-    def _gather(self, kernel: Any, args: tuple[Any, ...], runs: bool) -> list[_Use]:
-        """The distinct views, each with what the kernel is shown of it. Refuses before it copies."""
-        uses: list[_Use] = []
-        overlapping: list[tuple[_Use, _Use]] = []
-        for parameter in self._parameters:
-            view = args[parameter.index]
-            if not isinstance(view, View):
-                continue
-            storage = view.storage
-            storage._check_usable()
-            if not view.layout.size:
-                kernel.set_arg(parameter.index, None)
-                continue
-            new = _Use(view, parameter)
-            for use in uses:
-                if storage._shares_memory_with(use.view.storage):
-                    if _are_one_buffer(use, parameter, view):
-                        use.parameters.append(parameter)
-                        use.written |= parameter.written
-                        break
-                    if share_bytes(use.view.layout, view.layout):
-                        overlapping.append((use, new))
+                    if holds_late(value):
+                        others.append((parameter, value))
+                    else:
+                        numbers.append((index, parameter.pack(value)))
+            elif not isinstance(value, View):
+                others.append((parameter, _checked_raw(parameter, value)))
             else:
-                uses.append(new)
-        for first, second in overlapping:
-            if second in uses and (first.written or second.written):
-                raise ArgumentError(
-                    f"{first.parameters[0].label} overlaps {second.parameters[0].label}, and one "
-                    "is written, so drivers would disagree; pass a .copy(), or declare inputs const"
+                layout = value.layout
+                if layout.form is not parameter.accepted:
+                    parameter.check(layout)
+                if value.storage.allocator.runtime is not runtime:
+                    raise ArgumentError(
+                        f"{parameter.label} got a tensor of another manager; "
+                        "use manager.asarray(tensor)"
+                    )
+                if layout.size and grids:
+                    views.append(value)
+                    intents.append(self._intents[index])
+                    viewed.append(parameter)
+                else:
+                    value.storage.check_usable()
+                    others.append((parameter, None))
+        if wait_for is not None:
+            self._wait_for(wait_for)
+        event: cl.Event = runtime.submit(self._action, views, intents, (grids, viewed, numbers, others))
+        return event
+
+    def _wait_for(self, given: Any) -> None:
+        """Before the launch and whatever it needs first, such as a sync."""
+        device = self._runtime.device
+        events = list(given) if isinstance(given, list | tuple) else [given]
+        for event in events:
+            if not isinstance(event, cl.Event):
+                raise ArgumentTypeError(
+                    f"wait_for takes a list of cl.Event, not of {type(event).__name__}; "
+                    "the library's own calls are in order without it"
                 )
-        if not runs:
-            return []
-        for use in uses:
-            if not lies_in_place(use.view) or (overlapping and self._must_yield(use, overlapping)):
-                use.shown = dense_stand_in(use.view)
-        return uses
 
-    def _must_yield(self, use: _Use, overlapping: list[tuple[_Use, _Use]]) -> bool:
-        """Whether its sub-buffer would overlap another, on a driver that cannot have that."""
-        return self._device.paths.lone_sub_buffers and any(
-            second is use
-            and first.shown is first.view
-            and first.parameters[0].kind == second.parameters[0].kind == POINTER
-            for first, second in overlapping
-        )
+        def enqueue() -> None:
+            for event in events:
+                if event.context != device.context:
+                    raise ArgumentError("an event in wait_for is of another context; wait() for it")
+                if event.command_type != cl.command_type.USER:
+                    event.command_queue.flush()
+            driver.barrier(device.queue, events)
 
-    def _check(self, parameter: Parameter, view: View) -> None:
-        if parameter.kind == OTHER:
-            raise parameter.refusal(view, f"a cl.{parameter.wants.__name__}")
-        parameter.check(view.layout)
-
-    def _bind_raw(self, kernel: Any, parameter: Parameter, value: Any) -> None:
-        if parameter.kind == OTHER:
-            if not isinstance(value, parameter.wants):
-                raise parameter.refusal(value, f"a cl.{parameter.wants.__name__}")
-        elif isinstance(value, cl.Image) != (parameter.kind == IMAGE) or not isinstance(
-            value, cl.MemoryObjectHolder | None
-        ):
-            raise parameter.refusal(value, "a tensor (see manager.asarray and manager.adopt)")
-        kernel.set_arg(parameter.index, value)
-
-    def _check_guard(self, use: _Use) -> None:
-        storage = use.shown.storage
-        block = storage._block or (storage._tracker and storage._tracker.block)
-        debugger = storage.allocator.debugger
-        if block and debugger and use.parameters[0].kind == POINTER:
-            debugger.check(block, use.parameters[0].label)
+        if events:
+            self._runtime.perform(enqueue)
 
     def _refuse(self, args: tuple[Any, ...]) -> None:
-        self._device.check_open()
+        self._runtime.device.check_open()
         wanted = len(self._parameters)
         missing = f"; {self._parameters[len(args)].label} is missing" if len(args) < wanted else ""
         names = ", ".join(parameter.name for parameter in self._parameters)
@@ -225,25 +136,30 @@ class Launcher:
             f"not {len(args)}{missing}"
         )
 
-    def _explain(self, error: cl.Error, parts: list[Part]) -> Error:
-        if "INVALID_WORK" in str(error):
-            return ArgumentError(
-                f"kernel {self.name} cannot run with local size {parts[0].local_size}; groups on "
-                f"this device have at most {self._device.max_group} items ({error})"
-            )
-        if "INVALID_ARG_SIZE" in str(error):
-            return ArgumentError(f"an argument of kernel {self.name} has the wrong size ({error})")
-        return driver.translate(error)
-
     def __repr__(self) -> str:
         return f"<kernel {self.name}>"
 
 
-def _are_one_buffer(use: _Use, parameter: Parameter, view: View) -> bool:
-    """Whether two views of one Storage are the same elements in order, and so share a handle."""
-    first, second = use.view.layout, view.layout
-    return (
-        parameter.kind == use.parameters[0].kind == POINTER
-        and (first.offset, first.nbytes) == (second.offset, second.nbytes)
-        and ((first.contiguous and second.contiguous) or first == second)
-    )
+def _checked_raw(parameter: Parameter, value: Any) -> Any:
+    if parameter.kind == OTHER:
+        if not isinstance(value, parameter.wants):
+            raise parameter.refusal(value, f"a cl.{parameter.wants.__name__}")
+    elif isinstance(value, cl.Image) == (parameter.kind == POINTER) or not isinstance(
+        value, cl.MemoryObjectHolder | None
+    ):
+        raise parameter.refusal(value, "a tensor (see manager.asarray and manager.adopt)")
+    return value
+
+
+def _shifted(grids: list[Any], global_size: Any, given: Any) -> list[Any]:
+    offset = integers(given, "the global offset")
+    if len(offset) != len(integers(global_size, "the global size")) or not (
+        0 <= min(offset) <= max(offset) < 1 << 62
+    ):
+        raise ArgumentError(
+            f"global offset {offset} must be one number of 0 or more for each axis of the global size"
+        )
+    return [
+        (size, local, tuple(a + b for a, b in zip(offset, own or (0, 0, 0), strict=False)))
+        for size, local, own in grids
+    ]

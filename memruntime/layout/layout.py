@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -11,23 +10,24 @@ from numpy.typing import DTypeLike
 
 from memruntime.errors import ArgumentError, DTypeError, IndexingError
 from memruntime.layout import strides as rules
-from memruntime.layout.dtypes import (
-    BYTE,
-    DType,
-    can_be_normalized,
-    check_texture_dtype,
-    device_dtype,
-)
-from memruntime.layout.scopes import GLOBAL, check_scope, fold
+from memruntime.layout.dtypes import DType, can_be_normalized, device_dtype
+from memruntime.layout.form import Form, dense_form, form_of
+from memruntime.layout.scopes import GLOBAL, scope_after_index
 from memruntime.layout.strides import Shape, ShapeLike
+
+_new = object.__new__
 
 
 class Layout:
-    """A shape, dtype and scope, with strides and an offset in bytes. Treat it as immutable."""
+    """A shape, dtype and scope, with strides and an offset in bytes. Treat it as immutable.
+
+    Every element lies within the bytes [start, stop).
+    """
 
     __slots__ = (
         "contiguous",
         "dtype",
+        "form",
         "nbytes",
         "normalized",
         "offset",
@@ -39,66 +39,36 @@ class Layout:
         "strides",
     )
 
-    def __init__(
-        self,
+    contiguous: bool
+    dtype: DType
+    form: Form
+    nbytes: int
+    normalized: bool
+    offset: int
+    scope: str
+    shape: Shape
+    size: int
+    start: int
+    stop: int
+    strides: Shape
+
+    def __new__(
+        cls,
         shape: ShapeLike,
         dtype: DTypeLike,
         scope: str = GLOBAL,
         offset: int = 0,
         normalized: bool = False,
-    ) -> None:
-        shape, dtype = rules.as_shape(shape), device_dtype(dtype)
-        offset = rules.integer(offset, "an offset")
-        check_scope(scope)
-        if offset < 0:
-            raise ArgumentError(
-                f"offset {offset} is negative; count bytes from the Storage's start"
-            )
-        if offset % dtype.itemsize:
-            raise ArgumentError(
-                f"offset {offset} is misaligned for {dtype}; "
-                f"it counts bytes, so use a multiple of {dtype.itemsize}"
-            )
-        if scope != GLOBAL:
-            check_texture_dtype(dtype, normalized)
-            fold(shape, scope)
-        elif normalized:
-            raise ArgumentError("normalized=True is for textures; add scope='global.texture'")
-        self.scope = scope
-        self.normalized = bool(normalized)
-        self._lay_out(shape, rules.dense_strides(shape, dtype.itemsize), offset, dtype, True)
-
-    def _lay_out(
-        self, shape: Shape, strides: Shape, offset: int, dtype: DType, dense: bool = False
-    ) -> None:
-        self.shape = shape
-        self.strides = strides
-        self.offset = offset
-        self.dtype = dtype
-        self.size = prod(shape)
-        self.nbytes = self.size * dtype.itemsize
-        contiguous, expected = True, dtype.itemsize
-        for length, stride in () if dense else zip(shape[::-1], strides[::-1], strict=True):
-            if stride != expected and length != 1:
-                contiguous = False
-                break
-            expected *= length
-        self.contiguous = contiguous or not self.size
-        # Every element lies within the bytes [start, stop).
-        self.start, self.stop = offset, offset + self.nbytes
-        if not self.contiguous:
-            below, above = rules.reach(shape, strides)
-            self.start, self.stop = offset + below, offset + above + dtype.itemsize
+    ) -> Layout:
+        return layout_of(shape, dtype, scope, offset, normalized)
 
     def derive(
         self, shape: Shape, strides: Shape, offset: int, dtype: DType | None = None
     ) -> Layout:
         """A layout of the same scope, unchecked."""
-        derived = object.__new__(Layout)
-        derived.scope = self.scope
-        derived.normalized = self.normalized and (dtype is None or can_be_normalized(dtype))
-        derived._lay_out(shape, strides, offset, self.dtype if dtype is None else dtype)
-        return derived
+        normalized = self.normalized and (dtype is None or can_be_normalized(dtype))
+        dtype = self.dtype if dtype is None else dtype
+        return placed(form_of(shape, strides, dtype, self.scope, normalized), offset)
 
     def dense(self, shape: Shape | None = None) -> Layout:
         """The same elements in C order from offset 0, or those of another shape."""
@@ -110,24 +80,18 @@ class Layout:
         return len(self.shape)
 
     @property
-    def extent(self) -> tuple[int, int]:
-        """(width, height); a buffer is (size, 1)."""
-        return self.folded()[:2]
+    def extent(self) -> tuple[int, ...]:
+        """(width, height), and in a scope that has one the depth; a buffer is (size, 1)."""
+        return self.form.folded().extent
 
     @property
     def channels(self) -> int:
-        return self.folded()[2]
-
-    def folded(self) -> tuple[int, int, int]:
-        """(width, height, channels). Raises if a derived view is no legal texture."""
-        if self.scope == GLOBAL:
-            return self.size, 1, 1
-        check_texture_dtype(self.dtype, self.normalized)
-        return fold(self.shape, self.scope)
+        return self.form.folded().channels
 
     def __getitem__(self, key: Any) -> Layout:
-        shape, strides, shift = rules.index(self.shape, self.strides, key)
-        return self.derive(shape, strides, self.offset + shift if all(shape) else self.offset)
+        if type(key) is int and self.size and self.shape and 0 <= key < self.shape[0]:
+            return placed(_first_row(self.form), self.offset + key * self.strides[0])
+        return placed(*_indexed(self.form, self.offset, key))
 
     def reshape(self, *shape: Any) -> Layout:
         wanted = rules.integers(shape[0] if len(shape) == 1 else shape, "a shape")
@@ -211,12 +175,15 @@ class Layout:
         return _coordinate(flat, parts[::-1])
 
     def texel(self, coord: Any) -> Any:
-        """The (x, y, channel) at which a kernel that is given this view finds `coord`."""
-        width, _, channels = self.folded()
+        """The (x, y, channel) or (x, y, z, channel) at which a kernel finds `coord`."""
+        extent, channels = self.form.folded()
         flat = self.flat_index(coord)
-        pixel, channel = divmod(flat, channels)
-        y, x = divmod(pixel, width or 1)
-        return _coordinate(flat, [x, y, channel])
+        rest, channel = divmod(flat, channels)
+        place = []
+        for length in extent:
+            rest, part = divmod(rest, length or 1)
+            place.append(part)
+        return _coordinate(flat, [*place, channel])
 
     def _dot(self, coord: Any, weights: Shape, total: Any) -> Any:
         if not isinstance(coord, tuple):
@@ -240,6 +207,9 @@ class Layout:
     def __hash__(self) -> int:
         return hash(self._identity())
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return placed, (self.form, self.offset)
+
     def __repr__(self) -> str:
         return (
             f"Layout(shape={self.shape}, dtype={self.dtype}, scope={self.scope!r}, "
@@ -247,45 +217,57 @@ class Layout:
         )
 
 
-cached_layout = functools.lru_cache(maxsize=4096)(Layout)
+def placed(form: Form, offset: int) -> Layout:
+    layout = _new(Layout)
+    layout.form = form
+    layout.shape, layout.strides, layout.dtype = form.shape, form.strides, form.dtype
+    layout.scope, layout.normalized = form.scope, form.normalized
+    layout.size, layout.nbytes, layout.contiguous = form.size, form.nbytes, form.contiguous
+    layout.offset, layout.start, layout.stop = offset, offset + form.below, offset + form.above
+    return layout
 
 
-def layout_of(shape: Any, dtype: Any, scope: str = GLOBAL, *rest: Any) -> Layout:
-    """`Layout(...)`, from a cache where the arguments can be hashed."""
+def layout_of(
+    shape: Any, dtype: Any, scope: str = GLOBAL, offset: int = 0, normalized: bool = False
+) -> Layout:
+    """`Layout(...)`. Only integers reach the cache, as it would take 5.0 for 5."""
     try:
-        return cached_layout(shape, dtype, scope, *rest)
-    except TypeError:
-        return Layout(shape, dtype, scope, *rest)
+        if type(sum(shape, offset) if type(shape) is tuple else shape + offset) is int:
+            return _cached_layout(shape, dtype, scope, offset, normalized)
+    except (TypeError, OverflowError):
+        pass
+    return _checked_layout(shape, dtype, scope, offset, normalized)
+
+
+def _checked_layout(shape: Any, dtype: Any, scope: str, offset: int, normalized: bool) -> Layout:
+    form, offset = dense_form(shape, dtype, scope, normalized), rules.integer(offset, "an offset")
+    if offset < 0:
+        raise ArgumentError(f"offset {offset} is negative; count bytes from the Storage's start")
+    if offset % form.dtype.itemsize:
+        raise ArgumentError(
+            f"offset {offset} is misaligned for {form.dtype}; "
+            f"it counts bytes, so use a multiple of {form.dtype.itemsize}"
+        )
+    return placed(form, offset)
+
+
+_cached_layout = functools.lru_cache(maxsize=4096)(_checked_layout)
+
+
+def _indexed(form: Form, offset: int, key: Any) -> tuple[Form, int]:
+    shape, strides, shift, dropped = rules.index(form.shape, form.strides, key)
+    scope = scope_after_index(form.scope, len(form.shape), dropped) if dropped else form.scope
+    derived = form_of(shape, strides, form.dtype, scope, form.normalized)
+    return derived, offset + shift if derived.size else offset
+
+
+@functools.lru_cache(maxsize=1024)
+def _first_row(form: Form) -> Form:
+    return _indexed(form, 0, 0)[0]
 
 
 def is_dense(layout: Layout) -> bool:
     return layout.contiguous and layout.offset % layout.dtype.itemsize == 0
-
-
-def share_bytes(first: Layout, second: Layout) -> bool:
-    """Whether two views of one Storage have a byte in common. True if that is too hard to tell."""
-    if first.start >= second.stop or second.start >= first.stop or not first.size * second.size:
-        return False
-    if first.contiguous and second.contiguous:
-        return True
-    try:
-        solve: Any = np.shares_memory
-        return bool(solve(_Phantom(first), _Phantom(second), max_work=100_000))
-    except np.exceptions.TooHardError:
-        return True
-
-
-class _Phantom:
-    """Shows NumPy a layout at a made-up address, which is never read."""
-
-    def __init__(self, layout: Layout) -> None:
-        self.__array_interface__ = {
-            "version": 3,
-            "data": (4096 + layout.offset, True),
-            "shape": (*layout.shape, layout.dtype.itemsize),
-            "strides": (*layout.strides, 1),
-            "typestr": BYTE.str,
-        }
 
 
 def _checked_positions(value: Any, bound: int, what: str, bound_name: str) -> Any:

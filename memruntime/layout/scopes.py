@@ -1,22 +1,32 @@
-"""How each texture scope folds a shape into a 2D image."""
+"""How each texture scope folds a shape into an image."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from math import prod
+from typing import NamedTuple
 
 from memruntime.errors import ArgumentError
 
 GLOBAL = "global"
+TEXTURE = "global.texture"
+VOLUME = "global.texture-3d"
+LAYERS = "global.texture-array"
 
 # From the rank to the number of leading axes that multiply to the height.
 _HEIGHT_AXES: dict[str, Callable[[int], int]] = {
-    "global.texture": lambda rank: rank - 2,
+    TEXTURE: lambda rank: rank - 2,
     "global.texture-weight": lambda rank: 1,
     "global.texture-nhwc": lambda rank: 1 if rank == 3 else 2,
 }
 TEXTURE_SCOPES = tuple(_HEIGHT_AXES)
-SCOPES = (GLOBAL, *TEXTURE_SCOPES)
+DEEP_SCOPES = (VOLUME, LAYERS)
+SCOPES = (GLOBAL, *TEXTURE_SCOPES, *DEEP_SCOPES)
+
+
+class Fold(NamedTuple):
+    extent: tuple[int, ...]  # width, height, and in a deep scope the depth
+    channels: int
 
 
 def check_scope(scope: str) -> None:
@@ -24,19 +34,31 @@ def check_scope(scope: str) -> None:
         raise ArgumentError(f"unknown scope {scope!r}; use one of {', '.join(map(repr, SCOPES))}")
 
 
-def fold(shape: tuple[int, ...], scope: str) -> tuple[int, int, int]:
-    """The width, height and channels of a texture of this shape."""
-    if len(shape) < 2:
+def fold(shape: tuple[int, ...], scope: str) -> Fold:
+    deep = scope in DEEP_SCOPES
+    if len(shape) < 2 + deep:
         raise ArgumentError(
-            f"a texture needs a rank of 2 or more, and shape {shape} has {len(shape)}; "
-            "reshape it to (height, width), or use scope='global'"
+            f"a texture in scope {scope!r} needs a rank of {2 + deep} or more, and shape {shape} has "
+            f"{len(shape)}; reshape it to ({'depth, ' * deep}height, width), or use scope='global'"
         )
-    if len(shape) == 2:
-        return shape[1], shape[0], 1
+    if len(shape) == 2 + deep:
+        return Fold(shape[::-1], 1)
     if not 1 <= shape[-1] <= 4:
+        volume = f" or {VOLUME!r}" * (len(shape) == 3)
         raise ArgumentError(
             f"a texture's last axis is its channels, 1 to 4, and shape {shape} has {shape[-1]}; "
-            "add a last axis of 1, split it into blocks of 4, or use scope='global'"
+            f"add a last axis of 1, split it into blocks of 4, or use scope='global'{volume}"
         )
+    if deep:
+        return Fold((shape[-2], shape[-3], prod(shape[:-3])), shape[-1])
     split = _HEIGHT_AXES[scope](len(shape))
-    return prod(shape[split:-1]), prod(shape[:split]), shape[-1]
+    return Fold((prod(shape[split:-1]), prod(shape[:split])), shape[-1])
+
+
+def scope_after_index(scope: str, rank: int, dropped: list[int]) -> str:
+    """A deep texture that loses all of its depth, its height or its width is a 2D one."""
+    if scope not in DEEP_SCOPES:
+        return scope
+    height = max(rank - 3, 1)
+    flat = set(range(height)) <= set(dropped) or height in dropped or height + 1 in dropped
+    return TEXTURE if flat else scope

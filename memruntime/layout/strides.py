@@ -63,6 +63,14 @@ def dense_strides(shape: Shape, itemsize: int) -> Shape:
     return tuple(strides[::-1])
 
 
+def is_contiguous(shape: Shape, strides: Shape, itemsize: int) -> bool:
+    for length, stride in zip(shape[::-1], strides[::-1], strict=True):
+        if stride != itemsize and length != 1:
+            return False
+        itemsize *= length
+    return True
+
+
 def reach(shape: Shape, strides: Shape) -> tuple[int, int]:
     """How far below and above the first element the others start."""
     below = above = 0
@@ -74,15 +82,18 @@ def reach(shape: Shape, strides: Shape) -> tuple[int, int]:
     return below, above
 
 
-def index(shape: Shape, strides: Shape, key: Any) -> tuple[Shape, Shape, int]:
-    """The shape, strides and change of offset that basic indexing gives."""
+def index(shape: Shape, strides: Shape, key: Any) -> tuple[Shape, Shape, int, list[int]]:
+    """The shape, strides and change of offset that basic indexing gives, and the axes it drops."""
     items = key if isinstance(key, tuple) else (key,)
-    ellipses = sum(item is ... for item in items)
-    used = len(items) - ellipses - sum(item is None for item in items)
+    ellipses, used = 0, len(items)
+    for item in items:
+        if item is ... or item is None:
+            ellipses, used = ellipses + (item is ...), used - 1
     if ellipses > 1:
         raise IndexingError("an index can hold only one '...'")
     if used > len(shape):
         raise IndexingError(f"too many indices: {used} for a tensor of rank {len(shape)}")
+    dropped = []
     new_shape: list[int] = []
     new_strides: list[int] = []
     axis = shift = 0
@@ -103,8 +114,9 @@ def index(shape: Shape, strides: Shape, key: Any) -> tuple[Shape, Shape, int]:
             axis = end
         else:
             shift += strides[axis] * _position(item, shape[axis], axis)
+            dropped.append(axis)
             axis += 1
-    return (*new_shape, *shape[axis:]), (*new_strides, *strides[axis:]), shift
+    return (*new_shape, *shape[axis:]), (*new_strides, *strides[axis:]), shift, dropped
 
 
 def _slice(item: slice, length: int) -> tuple[int, int, int]:

@@ -5,6 +5,9 @@ from __future__ import annotations
 import inspect
 import sys
 from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -12,10 +15,9 @@ from memruntime.allocators.blocks import Block, Key
 from memruntime.allocators.pool import Pool
 from memruntime.allocators.stats import format_bytes
 from memruntime.device import driver
-from memruntime.device.device import Device
-from memruntime.device.memory import locate
 from memruntime.errors import CorruptionError
-from memruntime.transfer.link import Link
+from memruntime.layout.dtypes import Array
+from memruntime.storage.runtime import Runtime
 
 GUARD_BYTES = 256
 NEW, FREED, GUARD = 0xCD, 0xDD, 0xFD
@@ -38,22 +40,20 @@ def _is_library(module: str) -> bool:
 class Debugger:
     """Wraps a pool. Freed blocks wait here until a call that may block can check their guards."""
 
-    def __init__(self, pool: Pool, device: Device, link: Link) -> None:
+    def __init__(self, pool: Pool, runtime: Runtime) -> None:
         self.sites: dict[Block, str] = {}
         self._pool = pool
-        self._device = device
-        self._link = link
+        self._runtime = runtime
+        self._device = runtime.device
         self._freed: deque[tuple[Block, str]] = deque()
 
     def take(self, key: Key) -> Block:
         self.settle()
         block = self._pool.take(key)
         self.sites[block] = calling_line()
-        block.in_parts = True  # its guard lies beyond its own handle
         try:
-            with self._device.lock:
-                self._poison(block, NEW)
-                self._arm(block)
+            self._perform(self._poison, block, NEW)
+            self._perform(self._arm, block)
         except BaseException:
             del self.sites[block]
             self._pool.give(block)
@@ -62,7 +62,7 @@ class Debugger:
 
     def give(self, block: Block) -> None:
         site = self.sites.pop(block)
-        if self._device.refusal:
+        if self._device.refusal or block.pins:
             self._pool.give(block)
         else:
             self._freed.append((block, site))
@@ -74,9 +74,8 @@ class Debugger:
             except IndexError:  # another thread took it
                 break
             try:
-                with self._device.lock:
-                    self.check(block, "a command before it was freed", site)
-                    self._poison(block, FREED)
+                self.check(block, "a command before it was freed", site)
+                self._perform(self._poison, block, FREED)
             finally:
                 self._pool.give(block)
         self._pool.settle()
@@ -84,12 +83,10 @@ class Debugger:
     def check(self, block: Block, culprit: str, site: str | None = None) -> None:
         """Raise if the guard was overwritten. Each overrun is reported once."""
         guard = np.empty(self._guard_size(block), np.uint8)
-        if guard.size:
-            with self._device.lock:
-                self._link.read(block, block.length, guard)
+        self._perform(self._move_guard, block, driver.read_buffer, guard)
         touched = np.flatnonzero(guard != GUARD)
         if touched.size:
-            self._arm(block)
+            self._perform(self._arm, block)
             raise CorruptionError(
                 f"{culprit} wrote up to {touched[-1] + 1} bytes past the end of the "
                 f"{block.length} bytes allocated at {site or self.sites.get(block)}; "
@@ -109,16 +106,25 @@ class Debugger:
     def _guard_size(self, block: Block) -> int:
         return 0 if block.slab.is_image else block.size - block.length
 
-    def _arm(self, block: Block) -> None:
-        if self._guard_size(block):
-            self._link.write(block, block.length, np.full(self._guard_size(block), GUARD, np.uint8))
+    def _perform(self, work: Callable[..., None], *arguments: Any) -> None:
+        self._runtime.unrecorded(partial(work, *arguments))
 
-    def _poison(self, block: Block, pattern: int) -> None:
-        queue, shape = self._device.queue, block.slab.image
-        if block.slab.is_image:
-            data = np.full(block.length, pattern, np.uint8)
-            driver.write_image(queue, block.slab.memory, (0, 0), shape[2:], data)  # type: ignore[index]
+    def _arm(self, block: Block) -> None:
+        guard = np.full(self._guard_size(block), GUARD, np.uint8)
+        self._move_guard(block, driver.write_buffer, guard)
+
+    def _move_guard(self, block: Any, enqueue: Any, guard: Array) -> None:
+        if guard.size:
+            buffer, start = block.slab.span(block.offset, block.size)
+            enqueue(self._device.queue, buffer, guard, start + block.length)
+
+    def _poison(self, block: Any, pattern: int) -> None:
+        queue, slab = self._device.queue, block.slab
+        if slab.is_image:
+            extent, data = slab.image.extent, np.full(block.length, pattern, np.uint8)
+            queue.finish()  # pyopencl holds the GIL through the next call
+            driver.write_image(queue, slab.handle, (0,) * len(extent), extent, data)
         elif block.length:
-            buffer, start = locate(block)
+            buffer, start = slab.place(block)
             if not driver.fill_range(queue, buffer, bytes([pattern]), start, block.length):
-                self._link.write(block, 0, np.broadcast_to(np.uint8(pattern), block.length))
+                driver.write_buffer(queue, buffer, np.full(block.length, pattern, np.uint8), start)

@@ -1,41 +1,50 @@
-"""Pooled host memory for results and staging: already touched, and page-locked for a discrete GPU."""
+"""Pooled host memory: already touched, and page-locked for a discrete GPU.
+
+Each array has pages of its own, so one that the caller keeps holds about its own size.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import mmap
-import os
 import sys
+import threading
 import weakref
 from collections.abc import Hashable
-from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyopencl as cl
+from numpy.lib.array_utils import byte_bounds
 
+from memruntime.allocators.blocks import WHOLE, NoBacking, Request, Slab
 from memruntime.allocators.budget import Budget
 from memruntime.allocators.pooled import PooledPool
-from memruntime.device import driver
 from memruntime.device.device import Device
+from memruntime.device.pinning import pin_pages
 from memruntime.errors import OutOfMemoryError
 from memruntime.host import forking
-from memruntime.layout.dtypes import Array, DType
+from memruntime.host.limits import memory_limit
+from memruntime.layout.dtypes import BYTE, Array, DType
+from memruntime.layout.spans import Spans
+from memruntime.locking import locked
 
 SHARE_OF_RAM = 8
 
 
 @functools.cache
 def host_budget() -> Budget:
-    """One cap for all the managers of the process."""
-    if hasattr(os, "sysconf"):
-        ram = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    else:
-        import psutil
+    """One cap on results and staging, for all the managers of the process."""
+    return Budget(memory_limit() // SHARE_OF_RAM)
 
-        ram = psutil.virtual_memory().total
-    return Budget(ram // SHARE_OF_RAM)
+
+class Pinned(NamedTuple):
+    """Addresses of the caller's own that are page-locked while `lock` lives."""
+
+    start: int
+    stop: int
+    lock: object
 
 
 class _Pages(mmap.mmap):
@@ -44,11 +53,14 @@ class _Pages(mmap.mmap):
     pinned_for: object = None
 
 
-class _HostSlab:
+class _PagesSlab(Slab):
     """Private pages: the driver's own pinned memory would stay shared with the child of a fork."""
 
+    __slots__ = ("lock", "pages")
+
     def __init__(self, size: int) -> None:
-        self._pin: Any = None
+        super().__init__(size)
+        self.lock: object = None
         try:
             if sys.platform == "win32":
                 self.pages = _Pages(-1, size)
@@ -56,49 +68,56 @@ class _HostSlab:
                 self.pages = _Pages(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         except OSError as error:
             raise OutOfMemoryError(f"the host refused ({error})") from None
-        if sys.platform == "linux":
-            with contextlib.suppress(OSError):  # a kernel without them
-                self.pages.madvise(mmap.MADV_HUGEPAGE)
-
-    def pin(self, queue: cl.CommandQueue, owner: object) -> None:
-        """The pages stay locked while a buffer over them lives. No command ever uses it."""
-        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
-        try:
-            self._pin = driver.create_buffer(queue.context, flags, 0, self.pages)
-            # Mapping would lock them too, but also take as much memory on the device.
-            driver.migrate(queue, [self._pin], cl.mem_migration_flags.HOST).wait()
-        except cl.Error as error:
-            raise OutOfMemoryError(f"the driver refused to pin memory ({error})") from None
-        self.pages.pinned_for = owner
+        with contextlib.suppress(OSError, AttributeError):  # a system without them
+            self.pages.madvise(mmap.MADV_HUGEPAGE)  # type: ignore[attr-defined,unused-ignore]
 
     def __del__(self) -> None:
-        if self._pin is not None:
+        if self.lock is not None:
             self.pages.pinned_for = None
 
 
+class _PagesBacking(NoBacking):
+    def __init__(self, device: Device, epoch: object) -> None:
+        self._paths = device.paths
+        self._queue = device.new_queue() if device.paths.pinned_staging else None
+        self._context = device.context
+        self._epoch = epoch
+
+    def create(self, size: int, image: Hashable | None) -> Slab:
+        slab = _PagesSlab(size)
+        if self._queue is not None:
+            try:
+                slab.lock = pin_pages(self._queue, self._paths, slab.pages)
+            except cl.Error as error:
+                raise OutOfMemoryError(f"the driver refused to pin memory ({error})") from None
+            slab.pages.pinned_for = self._epoch
+        return slab
+
+    def may_move(self) -> bool:
+        return False
+
+
 class HostPool:
-    def __init__(self, device: Device) -> None:
+    """With a `cap` it has a budget of its own."""
+
+    def __init__(self, device: Device, lock: threading.RLock, cap: int | None = None) -> None:
+        self.pinned: Spans[Pinned] = Spans()
         self._device = device
+        self._lock = lock  # always taken before the pool's own, even from a finaliser
+        self._budget = None if cap is None else Budget(cap, lock)
         self._pool: PooledPool | None = None
         self._epoch = object()  # marks the pages that are pinned for this pool
         self._retired: list[PooledPool] = []
 
     @property
     def reserved(self) -> int:
-        return 0 if self._pool is None else self._pool.reserved
+        return sum(pool.reserved for pool in (self._pool, *self._retired) if pool is not None)
 
-    def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
-        """A pooled array, or an ordinary one past the cap. It is the caller's for good."""
-        nbytes = prod(shape) * dtype.itemsize
-        try:
-            with self._device.lock:  # always before the pool's own, even from a finaliser
-                pool = self._pool or self._open()
-                block = pool.take(nbytes) if nbytes else None
-        except OutOfMemoryError:
-            block = None
-        if block is None:
-            return np.empty(shape, dtype)
-        array: Array = np.ndarray(shape, dtype, block.slab.memory.pages, block.offset)
+    def take(self, nbytes: int, shape: Any = None, dtype: DType = BYTE) -> Array:
+        """An array that is the caller's for good. Raises `OutOfMemoryError` past the cap."""
+        pool = self._pool or locked(self._lock, self._open)
+        block: Any = locked(self._lock, pool.take, Request(nbytes, nbytes, None, WHOLE))
+        array: Array = np.ndarray(nbytes if shape is None else shape, dtype, block.slab.pages)
         # Every view of the array has it as its base, so it is the last to go.
         weakref.finalize(array, pool.give, block).atexit = False
         return array
@@ -107,14 +126,15 @@ class HostPool:
         root: Any = array.base
         while isinstance(root, np.ndarray):
             root = root.base
-        return isinstance(root, _Pages) and root.pinned_for is self._epoch
+        if isinstance(root, _Pages) and root.pinned_for is self._epoch:
+            return True
+        if not self.pinned.classes:
+            return False
+        start, stop = byte_bounds(array)
+        return any(p.start <= start and stop <= p.stop for p in self.pinned.overlapping(start, stop))
 
     def trim(self) -> None:
-        with self._device.lock:
-            while self._retired:
-                self._retired.pop().close("retired")
-            if self._pool is not None:
-                self._pool.trim()
+        locked(self._lock, self._trim)
 
     def close(self) -> None:
         self._retire()
@@ -122,31 +142,32 @@ class HostPool:
 
     def forked(self, child: bool) -> None:
         if child:
-            for pool in host_budget().pools:
+            for pool in (self._budget or host_budget()).pools:
                 pool.freeze(forking.REFUSAL)
                 forking.keep_for_ever(pool)
         elif self._device.paths.pinned_staging:
             # Before Linux 5.9 the parent's next write moves it off the pages that were pinned.
             self._retire()
 
+    def _trim(self) -> None:
+        while self._retired:
+            self._retired.pop().close("retired")
+        if self._pool is not None:
+            self._pool.trim(compact=False)
+
     def _retire(self) -> None:
         pool, self._pool, self._epoch = self._pool, None, object()
+        self.pinned = Spans()
         if pool is not None:
             self._retired.append(pool)
 
     def _open(self) -> PooledPool:
-        self.trim()
-        device, epoch = self._device, self._epoch
-        # A queue of its own, so that pinning does not wait for the caller's work.
-        queue = cl.CommandQueue(device.context, device.cl) if device.paths.pinned_staging else None
-
-        def create(size: int, image: Hashable | None) -> _HostSlab:
-            slab = _HostSlab(size)
-            if queue is not None:
-                slab.pin(queue, epoch)
-            return slab
-
-        self._pool = PooledPool(
-            create, alignment=mmap.PAGESIZE, max_slab=device.max_allocation, budget=host_budget()
-        )
+        if self._pool is None:
+            self._trim()
+            self._pool = PooledPool(
+                _PagesBacking(self._device, self._epoch),
+                alignment=mmap.PAGESIZE,
+                max_slab=self._device.max_allocation,
+                budget=self._budget or host_budget(),
+            )
         return self._pool

@@ -1,20 +1,24 @@
-"""`copy`: the rules on what may be copied to what, and the choice of a transfer."""
+"""`copy`: the rules on what may be copied to what, and the command that each copy lowers to."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import numpy as np
-import pyopencl as cl
 
-from memruntime.device import driver
+from memruntime.allocators.blocks import Request
 from memruntime.errors import ArgumentError, DTypeError
-from memruntime.host.arrays import as_raw, as_source, as_target, assign_swapped
-from memruntime.layout.dtypes import Array, DType, as_bytes
+from memruntime.host import arrays
+from memruntime.host.arrays import as_raw, as_source, as_target
+from memruntime.layout.dtypes import Array, DType
 from memruntime.layout.layout import Layout
 from memruntime.layout.strides import Shape, broadcast_strides
-from memruntime.storage.storage import Storage, View
-from memruntime.transfer import transfer
+from memruntime.storage.commands import OR_HOST, READ, REPLACE
+from memruntime.storage.shortage import host_array
+from memruntime.storage.storage import View
+from memruntime.transfer.actions import COPY, DOWNLOAD, FILL, UPLOAD
+
+_WRITTEN, _READ, _COPIED = (REPLACE,), (READ | OR_HOST,), (REPLACE, READ)
 
 
 def copy(dst: Any, src: Any, *, flat: bool = False) -> None:
@@ -22,36 +26,39 @@ def copy(dst: Any, src: Any, *, flat: bool = False) -> None:
 
     The dtypes and shapes must be equal; with `flat=True`, only the dtypes and counts.
     """
-    try:
-        if not isinstance(dst, View):
-            array = as_target(dst)
-            if not (isinstance(src, View) and moved_plainly(src, array, False)):
-                _into_host(array, src, flat)
-        elif isinstance(src, View):
-            to, of, target, source = dst.layout, src.layout, dst.storage, src.storage
-            alike = to.dtype is of.dtype and to.shape == of.shape and to.size
-            if (
-                alike
-                and target.allocator is source.allocator
-                and not target.allocator.device.refusal
-            ):
-                transfer.copy_on_device(dst, src)  # which finds out if one is released
-                return
-            _check(to, of, flat)
-            _between_views(dst, src)
+    if not isinstance(dst, View):
+        array = as_target(dst)
+        if isinstance(src, View):
+            _download(array, src, flat)
         else:
-            array = as_source(src, dst.layout.dtype)
-            _check(dst.layout, array, flat)
-            _upload(dst, array)
-    except cl.Error as error:
-        raise driver.translate(error) from error
+            check(array, src := as_source(src, array.dtype), flat)
+            copy_arrays(array, src)
+        return
+    to, runtime = dst.layout, dst.storage.allocator.runtime
+    if isinstance(src, View):
+        of = src.layout
+        alike = to.dtype is of.dtype and to.shape == of.shape and to.size
+        if alike and src.storage.allocator.runtime is runtime:
+            runtime.submit(COPY, (dst, src), _COPIED)
+        else:
+            check(to, of, flat)
+            _between_unlike(dst, src)
+        return
+    array = as_source(src, to.dtype)
+    if not (array.dtype is to.dtype and array.shape == to.shape and to.size):
+        check(to, array, flat)
+        dst.storage.check_usable()
+        if not to.size:
+            return
+        dst, array = matched(dst, array) or (dst, reshaped(array, to.shape))
+    runtime.submit(UPLOAD, (dst,), _WRITTEN, array)
 
 
 def assign(target: View, value: Any) -> None:
     """`target[...] = value`: as `copy`, but broadcasting as NumPy does."""
     layout = target.layout
     if isinstance(value, View):
-        copy(target, _relaid(value, value.layout.broadcast_to(layout.shape)))
+        copy(target, View(value.storage, value.layout.broadcast_to(layout.shape)))
         return
     array = as_source(value, layout.dtype)
     if array.size != 1:
@@ -61,64 +68,33 @@ def assign(target: View, value: Any) -> None:
             array = repeated.view(array.dtype)
         copy(target, array)
         return
-    if array.ndim or array.dtype is not layout.dtype:
+    if array.dtype is not layout.dtype:
         _check_dtype(layout.dtype, array.dtype)
-        array = _native(array.reshape(()), layout.dtype)
-    target.storage._check_usable()
-    if layout.size:
-        try:
-            transfer.fill(target, array)
-        except cl.Error as error:
-            raise driver.translate(error) from error
+        array = arrays.native(array, layout.dtype)
+    fill(target, array.tobytes() if array.dtype.names is None else as_raw(array).tobytes())
+
+
+def fill(target: View, pattern: bytes) -> None:
+    if target.layout.size:
+        target.storage.allocator.runtime.submit(FILL, (target,), _WRITTEN, pattern)
+    else:
+        target.storage.check_usable()
 
 
 def to_numpy(source: View) -> Array:
-    layout, storage = source.layout, source.storage
-    if storage._block is None or storage.allocator.device.refusal:
-        storage._check_usable()
-    array = storage.allocator.runtime.link.result(layout.shape, layout.dtype, layout.nbytes)
-    if layout.size and not moved_plainly(source, array, False):
-        try:
-            transfer.download(array, source)
-        except cl.Error as error:
-            raise driver.translate(error) from error
+    layout, runtime = source.layout, source.storage.allocator.runtime
+    if layout.nbytes < runtime.device.paths.pooled_bytes and layout.size:
+        array = np.empty(layout.shape, layout.dtype)
+    else:
+        source.storage.check_usable()
+        array = host_array(runtime, layout.shape, layout.dtype, True)
+    if layout.size:
+        runtime.submit(DOWNLOAD, (source,), _READ, array)
     return array
 
 
-def moved_plainly(view: View, array: Array, inward: bool) -> bool:
-    """The short way, between a contiguous array and a plain buffer or a lone image just like it."""
-    layout, storage = view.layout, view.storage
-    allocator = storage.allocator
-    device = allocator.device
-    if not (
-        array.dtype is layout.dtype
-        and array.shape == layout.shape
-        and array.flags.c_contiguous
-        and layout.contiguous
-        and layout.size
-        and layout.dtype.names is None  # NumPy would skip the padding of a struct
-        and not device.refusal
-    ):
-        return False
-    try:
-        with device.lock:
-            if (block := storage._block) is not None:
-                link = allocator.runtime.link
-                (link.write if inward else link.read)(block, layout.offset, array)
-            elif (mirror := view._lone_image()) is not None and mirror.own_layout is layout:
-                allocator.images.with_host(mirror, mirror.whole, as_bytes(array), inward)
-            else:
-                return False
-    except cl.Error as error:
-        raise driver.translate(error) from error
-    if inward:
-        device.traffic.uploaded_bytes += layout.nbytes
-    else:
-        device.traffic.downloaded_bytes += layout.nbytes
-    return True
-
-
-def _check(target: Layout | Array, source: Layout | Array, flat: bool) -> None:
+def check(target: Layout | Array, source: Layout | Array, flat: bool = False) -> None:
+    """Raise unless the one can be copied to the other."""
     if target.dtype != source.dtype:
         _check_dtype(target.dtype, source.dtype)
     if target.shape != source.shape and not (flat and target.size == source.size):
@@ -130,6 +106,25 @@ def _check(target: Layout | Array, source: Layout | Array, flat: bool) -> None:
         raise ArgumentError(f"cannot copy shape {source.shape} into shape {target.shape}; {remedy}")
 
 
+def matched(view: View, array: Array) -> tuple[View, Array] | None:
+    """The two with one shape, if either can take the other's without a copy."""
+    if view.layout.shape == array.shape:
+        return view, array
+    if layout := view.layout.try_reshape(array.shape):
+        return View(view.storage, layout), array
+    return (view, reshaped(array, view.layout.shape)) if array.flags.c_contiguous else None
+
+
+def reshaped(array: Array, shape: Shape) -> Array:
+    return array if array.shape == shape else as_raw(array).reshape(shape).view(array.dtype)
+
+
+def temporary(like: View, layout: Layout) -> View:
+    """A dense buffer of the library's own, from the allocator of `like`."""
+    nbytes = layout.nbytes
+    return View(like.storage.allocator.storage(Request(0, nbytes), nbytes), layout)
+
+
 def _check_dtype(target: DType, source: DType) -> None:
     if target != source and target.newbyteorder("=") != source.newbyteorder("="):
         raise DTypeError(
@@ -138,72 +133,45 @@ def _check_dtype(target: DType, source: DType) -> None:
         )
 
 
-def _relaid(view: View, layout: Layout) -> View:
-    return View(view.storage, layout, view._claim)
-
-
-def _native(array: Array, dtype: DType) -> Array:
-    if array.dtype == dtype:
-        return array
-    swapped = np.empty_like(array, dtype)
-    assign_swapped(swapped, array)
-    return swapped
-
-
-def _reshaped(array: Array, shape: Shape) -> Array:
-    return array if array.shape == shape else as_raw(array).reshape(shape).view(array.dtype)
-
-
-def _upload(target: View, array: Array) -> None:
-    layout = target.layout
-    target.storage._check_usable()
-    if not layout.size:
+def _download(array: Array, source: View, flat: bool) -> None:
+    layout, runtime = source.layout, source.storage.allocator.runtime
+    if array.dtype is layout.dtype and array.shape == layout.shape and layout.size:
+        runtime.submit(DOWNLOAD, (source,), _READ, array)
         return
-    if array.shape != layout.shape and (matching := layout.try_reshape(array.shape)):
-        target, layout = _relaid(target, matching), matching
-    transfer.upload(target, _reshaped(_native(array, layout.dtype), layout.shape))
+    check(array, layout, flat)
+    swapped = array.dtype != layout.dtype
+    pair = matched(source, array) if layout.size and not (swapped and layout.dtype.names) else None
+    if pair is None:
+        arrays.assign(array, reshaped(to_numpy(source), array.shape))
+        return
+    runtime.submit(DOWNLOAD, pair[:1], _READ, pair[1].view(layout.dtype))
+    if swapped:
+        array.byteswap(inplace=True)
 
 
-def _into_host(array: Array, source: Any, flat: bool) -> None:
-    if isinstance(source, View):
-        _check(array, source.layout, flat)
-        layout = source.layout
-        matching = layout if layout.shape == array.shape else layout.try_reshape(array.shape)
-        if matching is not None and array.dtype == layout.dtype and layout.size:
-            transfer.download(array, _relaid(source, matching))
-            return
-        data = to_numpy(source)
-    else:
-        data = as_source(source, array.dtype)
-        _check(array, data, flat)
-    data = _reshaped(data, array.shape)
-    if np.may_share_memory(array, data):
-        data = as_raw(data).copy().view(data.dtype)
-    if data.dtype == array.dtype:
-        as_raw(array)[...] = as_raw(data)
-    else:
-        assign_swapped(array, data)
+def copy_arrays(target: Array, source: Array) -> None:
+    """Of one dtype and count."""
+    source = reshaped(source, target.shape)
+    if np.may_share_memory(target, source):
+        source = as_raw(source).copy().view(source.dtype)
+    arrays.assign(target, source)
 
 
-def _between_views(target: View, source: View) -> None:
-    to, of, allocator = target.layout, source.layout, target.storage.allocator
-    target.storage._check_usable()
-    source.storage._check_usable()
+def _between_unlike(target: View, source: View) -> None:
+    to, of, runtime = target.layout, source.layout, target.storage.allocator.runtime
+    target.storage.check_usable()
+    source.storage.check_usable()
     if not to.size:
         return
-    if allocator.runtime is not source.storage.allocator.runtime:
-        _upload(target, to_numpy(source))
-    elif to.shape == of.shape:
-        transfer.copy_on_device(target, source)
-    elif matching := of.try_reshape(to.shape):
-        transfer.copy_on_device(target, _relaid(source, matching))
+    if runtime is not source.storage.allocator.runtime:
+        if runtime.recorders and (recorder := runtime.recorder()):
+            recorder.refuse("copying from another manager")
+        copy(target, to_numpy(source), flat=True)
+    elif matching := of if of.shape == to.shape else of.try_reshape(to.shape):
+        runtime.submit(COPY, (target, View(source.storage, matching)), _COPIED)
     elif matching := to.try_reshape(of.shape):
-        transfer.copy_on_device(_relaid(target, matching), source)
+        runtime.submit(COPY, (View(target.storage, matching), source), _COPIED)
     else:
-        with allocator.scratch(to.nbytes) as block:
-            between = Storage(allocator, to.nbytes, block)
-            try:
-                transfer.copy_on_device(View(between, of.dense()), source)
-                transfer.copy_on_device(target, View(between, to.dense()))
-            finally:
-                between._block = None  # the `with` gives it back
+        between = temporary(target, Layout(of.shape, of.dtype))
+        copy(between, source)
+        copy(target, between, flat=True)

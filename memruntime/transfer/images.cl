@@ -6,7 +6,8 @@ typedef struct {
     int width, height;                // of the rectangle
     int x, y;                         // its corner in the image
     int source_x, source_y, source_width;  // the other rectangle, from image to image
-    int plane_height, planes, first_plane, last_plane, unused;  // see PLANAR
+    int plane_height, planes, first_plane, last_plane;  // see PLANAR
+    int rows, source_rows, unused;  // in each plane of a deep image; `y` counts those of all
 } Move;
 
 #ifdef RUN
@@ -37,6 +38,21 @@ kernel void unpad(global const T *restrict source, global T *restrict target, co
 }
 
 #else
+
+// SOURCE and TARGET are 2, 3 or ARRAY. The other side of a `store` or a `load` is the same.
+#if SOURCE == 3 || TARGET == 3
+#ifdef cl_khr_3d_image_writes
+#pragma OPENCL EXTENSION cl_khr_3d_image_writes : enable
+#endif
+#endif
+#define IMAGE_2 image2d_t
+#define IMAGE_3 image3d_t
+#define IMAGE_ARRAY image2d_array_t
+#define AT_2(x, y, rows) (int2)(x, y)
+#define AT_3(x, y, rows) (int4)(x, (uint)(y) % (uint)rows, (uint)(y) / (uint)rows, 0)
+#define AT_ARRAY AT_3
+#define FROM(x, y, rows) JOIN(AT_, SOURCE)(x, y, rows)
+#define TO(x, y) JOIN(AT_, TARGET)(x, y, move.rows)
 
 #define JOIN_(a, b) a##b
 #define JOIN(a, b) JOIN_(a, b)
@@ -81,7 +97,7 @@ typedef struct { T channel[CHANNELS]; } Bits;
 
 // Narrow texels take several to a work item, to keep enough bytes in flight.
 #define EACH_PLACE                                                                      \
-    const int y = get_global_id(1);                                                     \
+    const int y = get_global_id(1) + get_global_id(2) * get_global_size(1);                                                   \
     const int left = get_group_id(0) * get_local_size(0) * EACH + get_local_id(0);      \
     _Pragma("unroll") for (int k = 0, x = left; k < EACH; k++, x += get_local_size(0))  \
         if (x < move.width && y < move.height)
@@ -98,7 +114,7 @@ typedef struct { T channel[CHANNELS]; } Bits;
     (((long)(band / bands * kept + plane - move.first_plane) * move.plane_height +      \
       y % move.plane_height) * move.width + x)
 
-kernel void store(global const T *restrict source, write_only image2d_t target, const Move move) {
+kernel void store(global const T *restrict source, write_only JOIN(IMAGE_, TARGET) target, const Move move) {
     EACH_PLACE {
 #ifdef PLANAR
         Bits bits;
@@ -111,13 +127,13 @@ kernel void store(global const T *restrict source, write_only image2d_t target, 
         VALUE v[4] = {0, 0, 0, 1};
 #pragma unroll
         for (int c = 0; c < CHANNELS; c++) v[c] = DECODE(bits.channel[c]);
-        WRITE(target, (int2)(move.x + x, move.y + y), (TEXEL)(v[0], v[1], v[2], v[3]));
+        WRITE(target, TO(move.x + x, move.y + y), (TEXEL)(v[0], v[1], v[2], v[3]));
     }
 }
 
-kernel void load(read_only image2d_t source, global T *restrict target, const Move move) {
+kernel void load(read_only JOIN(IMAGE_, SOURCE) source, global T *restrict target, const Move move) {
     EACH_PLACE {
-        const TEXEL texel = READ(source, (int2)(move.x + x, move.y + y));
+        const TEXEL texel = READ(source, FROM(move.x + x, move.y + y, move.rows));
         const VALUE v[4] = {texel.x, texel.y, texel.z, texel.w};
         Bits bits;
 #pragma unroll
@@ -131,15 +147,16 @@ kernel void load(read_only image2d_t source, global T *restrict target, const Mo
 }
 
 // The rectangles hold the same number of texels, but may differ in width.
-kernel void transfer(read_only image2d_t source, write_only image2d_t target, const Move move) {
+kernel void transfer(read_only JOIN(IMAGE_, SOURCE) source, write_only JOIN(IMAGE_, TARGET) target, const Move move) {
     EACH_PLACE {
         int2 at = (int2)(x, y);
         if (move.source_width != move.width) {
             const uint flat = (uint)y * move.width + x;
             at = (int2)(flat % move.source_width, flat / move.source_width);
         }
-        const TEXEL texel = READ(source, at + (int2)(move.source_x, move.source_y));
-        WRITE(target, (int2)(move.x + x, move.y + y), texel);
+        at += (int2)(move.source_x, move.source_y);
+        const TEXEL texel = READ(source, FROM(at.x, at.y, move.source_rows));
+        WRITE(target, TO(move.x + x, move.y + y), texel);
     }
 }
 

@@ -5,17 +5,15 @@ from __future__ import annotations
 import functools
 import struct
 from math import gcd, prod
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from memruntime.allocators.blocks import Block
-from memruntime.device import driver
-from memruntime.device.device import Device, gpu_group
-from memruntime.device.memory import locate
+from memruntime.device.device import Device
+from memruntime.device.kernels import enqueue, source_beside
+from memruntime.layout.form import Form
 from memruntime.layout.layout import Layout
-from memruntime.layout.strides import Shape, merged_axes
+from memruntime.layout.strides import merged_axes
 
-SOURCE = Path(__file__).with_suffix(".cl")
+SOURCE = source_beside(__file__)
 UNIT_TYPES = {1: "uchar", 2: "ushort", 4: "uint", 8: "ulong", 16: "uint4"}
 
 _STARTS = struct.Struct("2q")
@@ -33,50 +31,39 @@ class _Plan(NamedTuple):
     source_shift: int
     unit: int = 0  # 0: both sides are one run of bytes
     options: str = ""
-    items: int = 0
-    group: int = 0
+    grid: tuple[Any, ...] = ()
     packed: bytes = b""
 
 
-def copy_regions(device: Device, target: Block, to: Layout, source: Block, of: Layout) -> None:
+def copy_regions(device: Device, target: Any, to: Layout, source: Any, of: Layout) -> None:
     """The layouts have one shape and item size, and the regions have no byte in common."""
-    target_buffer, target_start = locate(target)
-    source_buffer, source_start = locate(source)
+    target_buffer, target_start = target.slab.place(target)
+    source_buffer, source_start = source.slab.place(source)
     target_start += to.offset
     source_start += of.offset
     if not (to.contiguous and of.contiguous):
-        plan = _plan(
-            to.shape,
-            to.strides,
-            of.strides,
-            to.dtype.itemsize,
-            gcd(16, target_start, source_start),
-            gpu_group(device),
-        )
+        alignment, group = gcd(16, target_start, source_start), device.group
+        while (plan := _plan(to.form, of.form, alignment, group)).unit:
+            kernels = device.builtins.get(SOURCE, "copy", plan.options)
+            if group > kernels.group_limit:
+                group = device.group_for(kernels)
+                continue
+            starts = _STARTS.pack(
+                (source_start + plan.source_shift) // plan.unit,
+                (target_start + plan.target_shift) // plan.unit,
+            )
+            bound = kernels.bind(plan.grid, (source_buffer, target_buffer), starts + plan.packed)
+            enqueue(device.queue, bound)
+            return
         target_start += plan.target_shift
         source_start += plan.source_shift
-        if plan.unit:
-            starts = _STARTS.pack(source_start // plan.unit, target_start // plan.unit)
-            device.builtins.get(SOURCE, "copy", plan.options).launch(
-                device.queue,
-                (plan.items,),
-                (plan.group,),
-                (source_buffer, target_buffer),
-                starts + plan.packed,
-            )
-            return
-    nbytes, streamer = to.nbytes, device.streamer
-    if nbytes >= streamer.from_bytes and streamer.takes(nbytes):
-        streamer.copy(target_buffer, target_start, source_buffer, source_start, nbytes)
-    else:
-        driver.copy_buffer(
-            device.queue, source_buffer, target_buffer, nbytes, source_start, target_start
-        )
+    device.streamer.copy_buffer(target_buffer, target_start, source_buffer, source_start, to.nbytes)
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(shape: Shape, to: Shape, of: Shape, itemsize: int, alignment: int, group: int) -> _Plan:
+def _plan(target: Form, source: Form, alignment: int, group: int) -> _Plan:
     """`group` is the work-group size on a GPU, and 0 on a CPU."""
+    shape, to, of, itemsize = target.shape, target.strides, source.strides, target.dtype.itemsize
     target_shift = source_shift = 0
     forward = []
     for length, target_step, source_step in zip(shape, to, of, strict=True):
@@ -105,8 +92,7 @@ def _plan(shape: Shape, to: Shape, of: Shape, itemsize: int, alignment: int, gro
         source_shift,
         unit,
         f"-DUNIT={UNIT_TYPES[unit]} -DRANK={len(axes)} -DINDEX={index} {options}",
-        items,
-        group or 1,
+        ((items,), (group or 1,)),
         struct.pack(f"{len(fields)}q", *fields),
     )
 

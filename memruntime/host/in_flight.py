@@ -1,0 +1,69 @@
+"""The host arrays that transfers are still reading or writing, for all managers of the process."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Protocol
+
+from numpy.lib.array_utils import byte_bounds
+
+from memruntime.layout.dtypes import Array
+from memruntime.layout.spans import Spans
+from memruntime.locking import locked
+
+
+class User(Protocol):
+    @property
+    def has_left_array(self) -> bool: ...
+
+    def wait_for_array(self) -> None:
+        """Wait until it has done with its host array. This takes no manager's lock."""
+
+
+class Use:
+    """A transfer's use of the addresses from an array's lowest to its highest."""
+
+    __slots__ = ("start", "stop", "user", "write")
+
+    def __init__(self, user: User, array: Array, write: bool) -> None:
+        self.start, self.stop = byte_bounds(array)
+        self.user = user
+        self.write = write
+
+
+readers: Spans[Use] = Spans()
+writers: Spans[Use] = Spans()
+_lock = threading.RLock()
+
+
+def conflicts(array: Array, write: bool) -> list[Use]:
+    """The uses that must end before this one begins."""
+    return locked(_lock, _conflicts, *byte_bounds(array), write)
+
+
+def wait_for(array: Array, write: bool) -> None:
+    wait_for_addresses(*byte_bounds(array), write)
+
+
+def wait_for_addresses(start: int, stop: int, write: bool) -> None:
+    for use in locked(_lock, _conflicts, start, stop, write):
+        use.user.wait_for_array()
+        end(use)
+
+
+def begin(use: Use, after: list[Use]) -> None:
+    """A write stands for the earlier uses that it covers and follows, which keeps searches short."""
+    locked(_lock, (writers if use.write else readers).add, use)
+    for earlier in after if use.write else ():
+        if use.start <= earlier.start and earlier.stop <= use.stop:
+            end(earlier)
+
+
+def end(use: Use) -> None:
+    discard: Callable[[Use], None] = (writers if use.write else readers).discard
+    locked(_lock, discard, use)
+
+
+def _conflicts(start: int, stop: int, write: bool) -> list[Use]:
+    return writers.overlapping(start, stop) + (readers.overlapping(start, stop) if write else [])

@@ -1,0 +1,90 @@
+"""What keeps memory alive, and in its place, under a handle that was given to other code."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections import deque
+from typing import Any
+
+import pyopencl as cl
+
+from memruntime.device.device import join_queues, own_reference
+from memruntime.interop.exposure import Exposure
+from memruntime.storage.replicas import follow_queues
+from memruntime.storage.storage import Bytes
+
+_MAP_COUNT = cl.mem_info.MAP_COUNT
+_still_mapped: deque[Lease] = deque()
+
+
+class Lease:
+    """Hung on an exported object, which is `block` from `start` on. The export lasts as long.
+
+    `storage` is the lease's own, so that releasing the caller's does not end it.
+    """
+
+    __slots__ = (
+        "__array_interface__",
+        "__weakref__",
+        "block",
+        "exposures",
+        "handle",
+        "parent",
+        "queues",
+        "start",
+        "storage",
+    )
+
+    __array_interface__: dict[str, Any]  # where it is the base of an array over shared memory
+
+    def __init__(self, storage: Bytes, block: Any, start: int = 0) -> None:
+        self.storage = storage
+        self.start = start
+        self.handle: Any = None  # ours for the same driver object
+        self.parent: Lease | None = None  # of the buffer that this was cut from
+        self.exposures: list[Exposure] = []
+        self.queues: dict[int, cl.CommandQueue] = {}  # others, on which it is used
+        self.block = block
+        block.pins += 1
+
+    def wrap(self, handle: Any) -> Any:
+        """A Python object of its own for the driver's object, so that its death can be seen."""
+        self.handle = handle
+        wrapped: Any = cl.MemoryObject.from_int_ptr(handle.int_ptr)
+        wrapped.memruntime_lease = self
+        return wrapped
+
+    def use_on(self, queue: cl.CommandQueue) -> None:
+        """From now on that queue may use the memory, so it follows what came before on ours."""
+        device, address = self.storage.allocator.device, queue.int_ptr
+        if address != device.queue.int_ptr and address not in self.queues:
+            self.queues[address] = own = own_reference(queue)
+            join_queues(own, device.queue)
+            if self.storage.replicas is not None:
+                self.storage.replicas.queues = {**self.storage.replicas.queues, address: own}
+
+    def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
+        block = getattr(self, "block", None)
+        if block is None or is_finalizing():
+            return
+        storage = self.storage
+        # An array from `map_to_host` holds the driver's object, but not the one that has the lease.
+        if self.handle is not None and self.handle.get_info(_MAP_COUNT):
+            heir = Lease(storage, block, self.start)
+            heir.handle, heir.exposures, heir.queues = self.handle, self.exposures, self.queues
+            _still_mapped.append(heir)
+        else:
+            if self.queues:
+                follow_queues(storage.allocator.device, self.queues)
+            for exposure in self.exposures:
+                exposure.end(storage.replicas)  # type: ignore[arg-type]
+        block.slab.after, storage.allocator.runtime.drained = None, False
+        block.pins -= 1
+
+
+def release_unmapped() -> None:
+    """Each lease that is dropped looks again whether its memory is mapped."""
+    for _ in range(len(_still_mapped)):
+        with contextlib.suppress(IndexError):  # another thread took it
+            _still_mapped.popleft()

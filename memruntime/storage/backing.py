@@ -1,0 +1,72 @@
+"""The device's side of a pool: its slabs, the moves between them, and when they are really gone."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from memruntime.allocators.blocks import Slab
+from memruntime.device import driver
+from memruntime.device.slabs import HostSlab
+from memruntime.errors import OutOfMemoryError
+from memruntime.layout.dtypes import BYTE
+from memruntime.storage.runtime import Runtime
+
+
+class DeviceBacking:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._device = runtime.device
+        self._releases = runtime.device.memory.releases
+        self._account = object()
+
+    @property
+    def lingering(self) -> int:
+        return self._releases.lingering.get(self._account, 0)
+
+    def create(self, size: int, image: Hashable | None) -> Slab:
+        return self._device.memory.create(size, image)
+
+    def release(self, slab: Any) -> None:
+        unused = slab.after == [] or self._runtime.drained
+        shared = slab.discard()
+        if not unused:
+            self._releases.hold(shared, self._account, slab.size)
+
+    @driver.translated
+    def collect(self, wait: bool) -> None:
+        (self._releases.wait if wait else self._releases.collect)()
+        self._device.memory.sub_buffers.collect()
+
+    def may_move(self) -> bool:
+        return not (self._runtime.depth or self._device.refusal)
+
+    @driver.translated
+    def move(self, block: Any, slab: Any, offset: int) -> None:
+        old, nbytes = block.slab, self._extent(block)
+        self._runtime.drained = False
+        old.recall_handles()
+        target, to = slab.span(offset, nbytes)
+        if isinstance(old, HostSlab):
+            driver.write_buffer(self._device.queue, target, old.host, to)
+        else:
+            self._device.streamer.copy_buffer(target, to, *old.span(block.offset, nbytes), nbytes)
+
+    @driver.translated
+    def to_host(self, block: Any) -> Slab:
+        try:
+            data = np.empty(self._extent(block), BYTE)
+        except MemoryError:
+            raise OutOfMemoryError("the host has no room for a move either") from None
+        buffer, start = block.slab.span(block.offset, data.nbytes)
+        driver.read_buffer(self._device.queue, buffer, data, start)
+        block.slab.recall_handles()
+        self._runtime.stranded = True
+        stand_in = HostSlab(data)
+        stand_in.size = block.size
+        return stand_in
+
+    def _extent(self, block: Any) -> int:
+        return int(block.size if self._runtime.debug else block.length)

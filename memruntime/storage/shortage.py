@@ -1,0 +1,131 @@
+"""What happens when memory runs out, on the device or on the host."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+from collections.abc import Callable
+from math import prod
+
+import numpy as np
+
+from memruntime.allocators.blocks import Block
+from memruntime.allocators.stats import format_bytes
+from memruntime.errors import OutOfMemoryError
+from memruntime.layout.dtypes import Array, DType
+from memruntime.storage.runtime import Runtime, runtimes
+
+_HOLDERS_SHOWN = 5
+
+
+def rescue(runtime: Runtime, retry: Callable[[], Block], nbytes: int) -> Block:
+    """Free memory by ever costlier means, and retry after each. Raises with the numbers."""
+    cause, limit = "", runtime.budget.limit
+    steps = [_drop_caches, _collect_garbage]
+    if runtime.spill is not None and nbytes <= (nbytes if limit is None else limit):
+        steps = [_spill, *steps, _spill]
+    for step in steps:
+        again = True
+        while again:
+            try:
+                again = step(runtime, nbytes)
+            except OutOfMemoryError as error:
+                cause, again = f"{error}, so nothing more can spill", False
+            try:
+                return retry()
+            except OutOfMemoryError as error:
+                cause = cause if "spill" in cause else str(error)
+    raise OutOfMemoryError(_explain(runtime, nbytes, cause))
+
+
+def prune_mirrors(runtime: Runtime) -> None:
+    def prune() -> None:
+        for replicas in list(runtime.mirrored):
+            if not (replicas.mapped or replicas.dead or replicas in runtime.in_use):
+                runtime.in_use.append(replicas)  # a sync that runs out of memory must not come back
+                try:
+                    replicas.prune()
+                finally:
+                    runtime.in_use.remove(replicas)
+
+    runtime.unrecorded(prune)
+
+
+def host_array(runtime: Runtime, shape: tuple[int, ...], dtype: DType, pooled: bool) -> Array:
+    """A new array, from the pool if that has room. If the host has none, our idle memory goes."""
+    if pooled and (nbytes := prod(shape) * dtype.itemsize):
+        with contextlib.suppress(OutOfMemoryError):
+            return runtime.host.take(nbytes, shape, dtype)
+    try:
+        return np.empty(shape, dtype)
+    except MemoryError:
+        pass
+    for each in runtimes():
+        # Another manager is skipped if it is busy: no lock is waited for while one is held.
+        if not each.device.refusal and each.lock.acquire(blocking=each is runtime):
+            try:
+                _drop_caches(each, 0)
+            finally:
+                each.lock.release()
+    return np.empty(shape, dtype)
+
+
+def _spill(runtime: Runtime, nbytes: int) -> bool:
+    """True while there is more that could go."""
+
+    def evict() -> bool:
+        assert runtime.spill is not None
+        freed = 0
+        while freed < nbytes:
+            size = runtime.spill.evict_one(runtime.in_use)
+            if size is None:
+                return False
+            freed += size
+        return True
+
+    # Inside a finaliser, the interrupted command may have operands that are not yet known.
+    return not runtime.depth and runtime.unrecorded(evict)
+
+
+def _drop_caches(runtime: Runtime, nbytes: int) -> bool:
+    if not runtime.depth:
+        runtime.settle_transfers(wait=True)
+    for heap in list(runtime.heaps.values()):
+        heap.settle()
+        heap.pool.trim(compact=False)
+    if runtime.spill is not None and not nbytes:
+        runtime.spill.drop_spare_copies(runtime.in_use)
+    for host in runtime.host_pools():
+        host.trim()
+    runtime.unrecorded(runtime.drain)  # a driver frees memory only after the commands that use it
+    return False
+
+
+def _collect_garbage(runtime: Runtime, nbytes: int) -> bool:
+    gc.collect()
+    prune_mirrors(runtime)
+    return _drop_caches(runtime, nbytes)
+
+
+def _explain(runtime: Runtime, nbytes: int, cause: str) -> str:
+    held = [
+        (block, heap.label(block))
+        for heap in list(runtime.heaps.values())
+        for block in heap.pool.contents()[1]
+    ]
+    held.sort(key=lambda each: -each[0].length)
+    largest = ", ".join(f"{format_bytes(b.length)}{label}" for b, label in held[:_HOLDERS_SHOWN])
+    live, own, fixed = (
+        format_bytes(sum(block.length for block, _ in held if counts(block)))
+        for counts in (lambda b: True, lambda b: not b.charged, lambda b: b.is_fixed)
+    )
+    limit = runtime.budget.limit
+    bound = runtime.device.cl.global_mem_size if limit is None else limit
+    remedies = ", raise limit=" * (limit is not None) + ", pass spill=True" * (not runtime.spill)
+    return (
+        f"cannot allocate {nbytes} bytes ({format_bytes(nbytes)}): {cause}. "
+        f"{live} is live in {len(held)} blocks, of which {fixed} is fixed in place and {own} is the "
+        f"library's own scratch and mirrors. {format_bytes(runtime.budget.reserved)} is reserved, of "
+        f"{'a device' if limit is None else 'a limit'} of {format_bytes(bound)}. "
+        f"Largest holders: {largest or 'none'}. Release tensors{remedies} or work in smaller pieces"
+    )

@@ -1,0 +1,92 @@
+"""Sending the Storages that were used least recently to host memory."""
+
+from __future__ import annotations
+
+import weakref
+from collections import OrderedDict
+from typing import Any
+
+from memruntime.allocators.blocks import Block
+from memruntime.device.slabs import HostSlab
+from memruntime.errors import OutOfMemoryError
+from memruntime.layout.dtypes import Array
+from memruntime.storage.hostpool import HostPool
+from memruntime.storage.replicas import Replicas
+
+Ref = weakref.ref[Replicas]
+
+
+class Spill:
+    """A Storage keeps its host copy when it comes back, so that clean bytes are not copied again."""
+
+    def __init__(self, pool: HostPool) -> None:
+        self.pool = pool
+        self._resident: OrderedDict[Ref, None] = OrderedDict()  # least recently used first
+        self._on_host: dict[Ref, None] = {}
+        self._dead: list[Ref] = []
+
+    def touch(self, replicas: Replicas) -> None:
+        while self._dead:
+            self._resident.pop(dead := self._dead.pop(), None)
+            self._on_host.pop(dead, None)
+        try:
+            self._resident.move_to_end(weakref.ref(replicas))
+        except KeyError:
+            self._resident[weakref.ref(replicas, self._dead.append)] = None
+
+    def spilled_bytes(self, heap: object) -> int:
+        """Those of an allocator's Storages that only the host has."""
+        return sum(
+            stop - start
+            for ref in list(self._on_host)
+            if (replicas := ref()) is not None and replicas.home is heap
+            for start, stop, group in replicas.holders.runs
+            if group == {replicas.host}
+        )
+
+    def evict_one(self, in_use: list[Any]) -> int | None:
+        """The bytes that it freed on the device, or None if nothing can leave."""
+        for _ in range(len(self._resident)):
+            ref = next(iter(self._resident))
+            replicas = ref()
+            if replicas is None or replicas.dead:
+                del self._resident[ref]
+                continue
+            replicas.forget_ended()
+            blocks = [block for block in (replicas.buffer, *replicas.images.values()) if block]
+            held = replicas.watchers.classes or replicas.mapped or any(b.pins for b in blocks)
+            if held or replicas in in_use:
+                self._resident.move_to_end(ref)
+                continue
+            if blocks:
+                if replicas.host is None:
+                    replicas.host = host_block(self._room(replicas.nbytes, in_use))
+                self._on_host[ref] = None
+                replicas.fetch(replicas.host, 0, replicas.nbytes)
+            for block in blocks:
+                replicas.drop(block)
+            del self._resident[ref]
+            return sum(block.size for block in blocks)
+        return None
+
+    def drop_spare_copies(self, in_use: list[Any]) -> None:
+        """Free the host copies that hold nothing which the device lacks."""
+        for ref in list(self._on_host):
+            replicas = ref()
+            if replicas is not None and replicas.host is not None and replicas not in in_use:
+                if any(group == {replicas.host} for *_, group in replicas.holders.runs):
+                    continue
+                replicas.drop(replicas.host)
+            if replicas is None or replicas.host is None:
+                del self._on_host[ref]
+
+    def _room(self, nbytes: int, in_use: list[Any]) -> Array:
+        try:
+            return self.pool.take(nbytes)
+        except OutOfMemoryError:
+            self.drop_spare_copies(in_use)
+            return self.pool.take(nbytes)
+
+
+def host_block(data: Array) -> Block:
+    return Block(data.nbytes, 0, data.nbytes, HostSlab(data), 0, data.nbytes)

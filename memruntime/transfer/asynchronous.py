@@ -1,0 +1,319 @@
+"""Copies that do not wait.
+
+The driver moves a contiguous array by itself. Any other, or one that is worth page-locking, is
+copied through a temporary array in the background.
+
+On the device, the commands go on the manager's queue, in order with all others. A discrete GPU has
+a faster way: a queue for each direction, which waits only for the last use of the memory. That
+memory must be a driver buffer to itself, so it is the whole Storage or else a staging buffer.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import pyopencl as cl
+
+from memruntime.allocators.blocks import WHOLE, Request
+from memruntime.device import driver
+from memruntime.device.pinning import pin_pages
+from memruntime.errors import OutOfMemoryError
+from memruntime.host import arrays, in_flight
+from memruntime.host.arrays import as_source, as_target, span_of
+from memruntime.host.background import Background
+from memruntime.host.workers import pieces
+from memruntime.layout.dtypes import BYTE, Array, as_bytes
+from memruntime.layout.layout import layout_of
+from memruntime.locking import locked
+from memruntime.storage.commands import DOWNLOADS, READ, REPLACE, UPLOADS, Action
+from memruntime.storage.hostpool import Pinned
+from memruntime.storage.replicas import Replicas
+from memruntime.storage.runtime import Runtime
+from memruntime.storage.shortage import host_array
+from memruntime.storage.storage import Bytes, View
+from memruntime.transfer import copying, link
+from memruntime.transfer.actions import copy_blocks
+from memruntime.transfer.handle import Landing, Stage, Transfer
+from memruntime.transfer.rearranging import in_memory_order
+
+_MOST_STAGED = 8  # times the most scratch, for all the copies in flight
+_MOST_IN_FLIGHT = 64  # beyond these, nothing more is staged
+
+
+def copy_async(dst: Any, src: Any, *, flat: bool = False) -> Transfer:
+    """Start `copy(dst, src)`. Leave the host arrays alone until the result is `done`."""
+    if isinstance(dst, View) and isinstance(src, View):
+        return Transfer(dst, *_between_tensors(dst, src, flat))
+    if isinstance(dst, View):
+        array = as_source(src, dst.layout.dtype, wait=False)
+        copying.check(dst.layout, array, flat)
+        return Transfer(dst, *start(dst, array, inward=True))
+    array = as_target(dst, wait=False)
+    if isinstance(src, View):
+        copying.check(array, src.layout, flat)
+        return Transfer(dst, *start(src, array, inward=False))
+    source = as_source(src, array.dtype, wait=False)
+    copying.check(array, source, flat)
+    return Transfer(dst, *_between_arrays(array, source))
+
+
+def start(view: View, array: Array, inward: bool, overlap: bool = True) -> list[Stage]:
+    """An upload or a download of checked operands. With no `overlap`, it takes no staging buffer."""
+    runtime: Runtime = view.storage.allocator.runtime
+    view.storage.check_usable()
+    if runtime.recorders and (recorder := runtime.recorder()):
+        recorder.refuse("copy_async with a host array")
+    replicas = view.storage.replicas
+    if not array.size or (replicas is not None and replicas.may_hold(array)):
+        copying.copy(*((view, array) if inward else (array, view)), flat=True)
+        return []
+    runtime.settle_transfers(wait=False)
+    if pair := copying.matched(view, array):
+        array, layout = in_memory_order(pair[1], pair[0].layout)
+        view = View(view.storage, layout)
+    crossing = _Crossing(runtime, view, array, inward)
+    try:
+        crossing.begin(overlap)
+    except BaseException:  # what was enqueued must not touch the array after this
+        crossing.stage.settle(wait=True)
+        raise
+    return [crossing.stage]
+
+
+@contextlib.contextmanager
+def pinned(runtime: Runtime, data: Any) -> Iterator[Any]:
+    runtime.device.check_open()
+    array = arrays.as_own_memory(data)
+    device, span = runtime.device, None
+    try:
+        if device.paths.pinned_staging and array.size and not runtime.host.is_pinned(array):
+            pages = span_of(array)
+            lock = driver.translated(pin_pages)(device.new_queue(), device.paths, pages)
+            span = Pinned(pages.ctypes.data, pages.ctypes.data + pages.nbytes, lock)
+            locked(runtime.lock, runtime.host.pinned.add, span)
+        yield data
+    finally:
+        if span is not None:
+            in_flight.wait_for(array, write=True)
+            locked(runtime.lock, runtime.host.pinned.discard, span)
+
+
+class _Crossing:
+    """Sets up one `Stage`. `dense` is what the driver sees of the array: itself, or a temporary."""
+
+    def __init__(self, runtime: Runtime, view: View, array: Array, inward: bool) -> None:
+        self.runtime, self.view, self.array, self.inward = runtime, view, array, inward
+        self.stage = Stage(runtime, inward)
+        self.conflicts = in_flight.conflicts(array, write=not inward)
+        earlier: list[Any] = [use.user for use in self.conflicts if not use.user.has_left_array]
+        # The driver can wait for its own commands, but not for a thread or another context.
+        direct = all(each.background is None and each.runtime is runtime for each in earlier)
+        direct = direct and array.flags.c_contiguous and array.dtype == view.layout.dtype
+        self.staged = not direct or (link.wants_pinning(runtime, array) and self._may_stage())
+        self.dense, self.gates = array, [event for each in earlier for event in each.events[-1:]]
+        self.keys: list[Any] = [(...,)]
+        self.threads = 1
+        if self.staged:
+            pooled = array.nbytes >= runtime.device.paths.pooled_bytes
+            self.dense, self.gates = host_array(runtime, array.shape, view.layout.dtype, pooled), []
+            self.stage.earlier, self.stage.staged_bytes = earlier, array.nbytes
+            chunk, self.threads = link.chunk_and_threads(runtime, array.nbytes)
+            self.keys = pieces(array.shape, array.itemsize, chunk)
+
+    def begin(self, overlap: bool) -> None:
+        runtime, stage, paths = self.runtime, self.stage, self.runtime.device.paths
+        aside = overlap and paths.side_queues and self.array.nbytes >= paths.pooled_bytes
+        if aside or (self.inward and self.staged):
+            runtime.using(self.view, self.inward, lambda replicas: self._watched(replicas, aside))
+        else:
+            self._in_order(self.view)
+        runtime.device.queue.flush()
+        stage.uses.append(in_flight.Use(stage, self.array, not self.inward))
+        in_flight.begin(stage.uses[0], self.conflicts)
+        runtime.transfers.append(stage)
+
+    def _watched(self, replicas: Replicas, aside: bool) -> None:
+        """The ways that leave something to do before the next use of the bytes."""
+        runtime, layout, heap = self.runtime, self.view.layout, self.view.storage.allocator
+        view = View(Bytes(heap, replicas.nbytes, None, replicas), layout)  # outlives a release
+        # Commands that we do not see, on an export, must find it on the manager's queue.
+        exported = replicas.queues or replicas.watchers.overlapping(layout.start, layout.stop)
+        whole = layout.contiguous and layout.nbytes == replicas.nbytes
+        aside = aside and not exported
+        if aside and whole and not (replicas.images or replicas.first):
+            if heap.detach(replicas.need_buffer()):
+                Landing(self.stage, replicas, 0, replicas.nbytes, self._aside(replicas))
+                return
+        staging = self._staging_buffer() if aside else None
+        if staging is not None and not self.inward:
+            runtime.at_rest(copying.copy, staging, view)
+            self._aside(staging.storage.replicas)
+        elif staging is not None:
+            join = self._aside(staging.storage.replicas)
+            land = partial(_unstage, self.stage, join, view, staging)
+            Landing(self.stage, replicas, layout.start, layout.stop, land)
+        elif self.inward and self.staged:
+            self._copy_in_background()
+            land = partial(self._in_order, view)
+            landing = Landing(self.stage, replicas, layout.start, layout.stop, land)
+            if exported:
+                landing.before(replicas, layout)
+        else:
+            runtime.at_rest(self._in_order, view)
+
+    def _in_order(self, view: View) -> None:
+        if self.stage.error is None:
+            action, intent = (_SEND, REPLACE) if self.inward else (_RECEIVE, READ)
+            detail = copying.reshaped(self.dense, view.layout.shape), self.gates, self.stage.events
+            self.runtime.submit(action, (view,), (intent,), detail)
+        if self.staged and not self.inward:
+            self._copy_in_background(self.stage.events[-1:] * len(self.keys))
+
+    def _aside(self, replicas: Replicas) -> Callable[[], None]:
+        """All of the Storage, on this direction's queue. The result joins that to the manager's."""
+        device, inward, nbytes = self.runtime.device, self.inward, replicas.nbytes
+        block: Any = replicas.ready(layout_of(nbytes, BYTE), REPLACE if inward else READ)
+        if inward:
+            replicas.claim(block, 0, nbytes)
+        slab, queue, turn = block.slab, device.side_queues[inward], threading.RLock()
+        after = [driver.marker(device.queue)] if slab.after is None else slab.after
+        after, buffer, events = [*after, *self.gates], slab.buffer, self.stage.events
+        device.queue.flush()
+        replicas.overlaps, slab.after = True, None
+        self.stage.kept.append(replicas)
+        self.runtime.traffic.uploaded_bytes += nbytes * inward
+        self.runtime.traffic.downloaded_bytes += nbytes * (not inward)
+        enqueue, first = driver.write_buffer if inward else driver.read_buffer, self.dense.ctypes.data
+
+        def move(part: Array) -> None:
+            at = part.ctypes.data - first
+            events.append(enqueue(queue, buffer, as_bytes(part), at, after, False))
+            queue.flush()
+
+        def join() -> None:
+            if events and events[-1].command_execution_status > 0:
+                driver.barrier(device.queue, events[-1:])
+            elif events:
+                slab.after = []
+
+        if self.staged and inward:
+            self._copy_in_background(send=partial(locked, turn, move))
+            return join
+        for key in self.keys:
+            move(self.dense[key])
+        if self.staged:
+            self._copy_in_background(list(events))
+        return join
+
+    def _copy_in_background(self, arrivals: Sequence[cl.Event] = (), send: Any = None) -> None:
+        """A download waits for each part's arrival. An upload can `send` each part at once."""
+        stage, array, dense, keys = self.stage, self.array, self.dense, self.keys
+
+        def step(index: int) -> None:
+            own, staged = array[keys[index]], dense[keys[index]]
+            if arrivals:
+                arrivals[index].wait()
+                arrays.assign(own, staged)
+                return
+            arrays.assign(staged, own)
+            if send is not None:
+                send(staged)
+
+        def wait_until_ready() -> None:
+            stage.wait_for_earlier()
+            link.wait(list(arrivals[:1]))
+
+        wait = wait_until_ready if arrivals or stage.earlier else None
+        stage.background = Background(step, list(range(len(keys))), self.threads, wait)
+
+    def _staging_buffer(self) -> View | None:
+        heap, layout = self.view.storage.allocator, self.view.layout
+        if layout.nbytes > heap.room() or not self._may_stage():
+            return None
+        try:
+            block = heap.take_inside(Request(0, layout.nbytes, placement=WHOLE))
+        except OutOfMemoryError:
+            return None
+        storage = Bytes(heap, layout.nbytes, block)
+        storage.replicated().overlaps = True
+        self.stage.staged_bytes += layout.nbytes
+        return View(storage, layout_of(layout.shape, layout.dtype))
+
+    def _may_stage(self) -> bool:
+        if len(self.runtime.transfers) >= _MOST_IN_FLIGHT:
+            return False
+        staged = sum(stage.staged_bytes for stage in self.runtime.transfers.copy())
+        return staged + self.array.nbytes <= _MOST_STAGED * self.view.storage.allocator.most_scratch
+
+
+def _unstage(stage: Stage, join: Callable[[], None], view: View, staging: View) -> None:
+    join()
+    if stage.error is None:
+        copying.copy(view, staging)
+    if stage.kept:  # the manager's queue now orders its reuse
+        stage.kept, stage.staged_bytes = [], stage.staged_bytes - staging.layout.nbytes
+
+
+def _without_waiting(blocks: list[Any], views: Sequence[View], detail: Any, inward: bool) -> None:
+    (array, gates, events), block, layout = detail, blocks[0], views[0].layout
+    heap = views[0].storage.allocator
+    enqueue = driver.write_buffer if inward else driver.read_buffer
+
+    def move(block: Any, offset: int, data: Array) -> None:
+        buffer, start = block.slab.place(block)
+        events.append(enqueue(heap.device.queue, buffer, as_bytes(data), start + offset, gates, False))
+
+    if block.slab.image is None and layout.contiguous:
+        move(block, layout.offset, array)
+        return
+    with heap.some_scratch(layout.nbytes, array.itemsize) as scratch:
+        for key in pieces(array.shape, array.itemsize, scratch.length):
+            part = layout[key]
+            if inward:
+                move(scratch, 0, array[key])
+                copy_blocks(heap, block, part, scratch, part.dense())
+            else:
+                copy_blocks(heap, scratch, part.dense(), block, part)
+                move(scratch, 0, array[key])
+
+
+_SEND = Action("start upload", lambda *command: _without_waiting(*command, True), UPLOADS)
+_RECEIVE = Action("start download", lambda *command: _without_waiting(*command, False), DOWNLOADS)
+
+
+def _between_tensors(target: View, source: View, flat: bool) -> list[Stage]:
+    runtime: Runtime = target.storage.allocator.runtime
+    if runtime is not source.storage.allocator.runtime:
+        copying.check(target.layout, source.layout, flat)
+        target.storage.check_usable()
+        between = host_array(runtime, source.layout.shape, source.layout.dtype, False)
+        return start(source, between, inward=False) + start(target, between, inward=True)
+    copying.copy(target, source, flat=flat)
+    if runtime.recorders and runtime.recorder():
+        return []
+    stage, queue = Stage(runtime, inward=True), runtime.device.queue
+    stage.events.append(runtime.perform(lambda: driver.marker(queue)))
+    queue.flush()
+    return [stage]
+
+
+def _between_arrays(target: Array, source: Array) -> list[Stage]:
+    """Done at once, unless that would mean waiting for a queue."""
+    conflicts = in_flight.conflicts(target, True), in_flight.conflicts(source, False)
+    earlier: list[Any] = [use.user for use in conflicts[0] + conflicts[1]]
+    if not earlier:
+        copying.copy_arrays(target, source)
+        return []
+    stage = Stage(earlier[0].runtime, inward=False)
+    stage.earlier = earlier
+    step = partial(copying.copy_arrays, target)
+    stage.background = Background(step, [source], 1, stage.wait_for_earlier)
+    stage.uses = [in_flight.Use(stage, target, True), in_flight.Use(stage, source, False)]
+    for use, after in zip(stage.uses, conflicts, strict=True):
+        in_flight.begin(use, after)
+    stage.runtime.transfers.append(stage)
+    return [stage]
