@@ -18,8 +18,8 @@ _WINDOW = 2048
 _FEW = 24
 # Blocks are passed over this many at a time where none of them ends soon enough.
 _CHUNK = 256
-# A trace this long gets time for few orders, so they are first tried on a sample.
-_LONG_TRACE, _SAMPLE = 50_000, 8000
+# A trace this long gets time for few orders, so they are first tried on samples.
+_LONG_TRACE, _SAMPLE = 50_000, 4000
 _PROGRESS_BLOCKS = 1 << 12
 _WALL = 1 << 63
 
@@ -59,12 +59,16 @@ def skyline_plans(
 
 
 def _likeliest_first(blocks: Lifetimes, orders: list[Priority]) -> list[Priority]:
-    """By how well they place the blocks that are born nearest to the fullest moment."""
+    """By how well they place the blocks born near the fullest moment, and some from all over."""
     if len(blocks) < _LONG_TRACE:
         return orders
-    members = np.argsort(abs(blocks.first - blocks.load.argmax()), kind="stable")[:_SAMPLE]
-    sample = blocks.subset(members)
-    return sorted(orders, key=lambda order: sample.height(_place(sample, order[members], None)))
+    by_distance = np.argsort(abs(blocks.first - blocks.load.argmax()), kind="stable")
+    excess = np.zeros(len(orders))
+    for members in (by_distance[:_SAMPLE], by_distance[:: len(blocks) // _SAMPLE]):
+        sample = blocks.subset(members)
+        heights = [sample.height(_place(sample, order[members], None)) for order in orders]
+        excess += np.array(heights) / sample.lower_bound
+    return [orders[index] for index in excess.argsort(kind="stable")]
 
 
 def _place(blocks: Lifetimes, priority: Priority, advance: Callable[[int], object] | None) -> Ints:
