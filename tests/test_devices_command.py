@@ -64,3 +64,17 @@ def test_no_device_is_one_line_with_a_remedy(monkeypatch):
     result = run()
     assert result.exit_code == 1
     assert "install" in result.stderr and result.stderr.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    ("paths", "label", "words"),
+    [
+        ("amd", "pinning", "by mapping"),
+        ("amd", "transfers", "overlap kernels"),
+        ("mobile", "host <-> buffer", "mapped"),
+        ("plain", "buffer <-> image", "only from a buffer's start"),
+    ],
+)
+def test_the_paths_of_other_gpus_show(paths, label, words):
+    lines = run(MEMRUNTIME_PATHS=paths).stdout.splitlines()
+    assert any(line.startswith(label) and words in line for line in lines)

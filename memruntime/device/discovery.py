@@ -3,15 +3,36 @@
 from __future__ import annotations
 
 import os
-import re
 import sys
 
 import numpy as np
 import pyopencl as cl
 
 from memruntime.device import embedded
+from memruntime.device.identity import (
+    KINDS,
+    describe,
+    driver_name,
+    driver_version,
+    is_cpu,
+    is_pocl,
+    kind,
+)
+from memruntime.device.rig import kernel_fault
 from memruntime.errors import ArgumentTypeError, DeviceError
 from memruntime.host import forking
+
+__all__ = [
+    "DeviceLike",
+    "describe",
+    "devices",
+    "driver_name",
+    "driver_version",
+    "is_cpu",
+    "is_pocl",
+    "prepare_devices",
+    "select",
+]
 
 DeviceLike = cl.Device | int | np.integer | str | None
 
@@ -23,8 +44,8 @@ _INSTALL = {
 }
 
 
-def devices() -> list[cl.Device]:
-    """Every device once, best first: GPUs, then CPUs by the age of their driver."""
+def prepare_devices() -> list[cl.Device]:
+    """Every device once, if there is any, made ready for builds by plain pyopencl too."""
     forking.starting_opencl()
     found: dict[int, cl.Device] = {}
     for platform in _platforms():
@@ -32,36 +53,34 @@ def devices() -> list[cl.Device]:
             found.update((d.int_ptr, d) for d in platform.get_devices() if d.available)
         except cl.Error:  # a driver whose hardware is absent
             continue
+    for device in found.values():
+        embedded.name_the_processor(device)
+    return list(found.values())
+
+
+def devices() -> list[cl.Device]:
+    """Every device once, best first: discrete GPUs, integrated ones, CPUs, accelerators, emulators.
+
+    Within a kind, pip's PoCL is last, and of two versions of one driver the newer is first.
+    """
+    found = prepare_devices()
     if not found:
         remedy = _INSTALL.get(sys.platform, "install an OpenCL driver, such as PoCL")
         raise DeviceError(f"no OpenCL device was found; {remedy}")
-    for device in found.values():
-        embedded.name_the_processor(device)
-    return sorted(found.values(), key=_rank, reverse=True)
-
-
-def describe(device: cl.Device) -> str:
-    return f"{device.name.strip()} ({driver_name(device)} {device.driver_version.strip()})"
-
-
-def driver_name(device: cl.Device) -> str:
-    return "PoCL" if is_pocl(device) else device.platform.name.strip()
-
-
-def is_pocl(device: cl.Device) -> bool:
-    return device.platform.name == "Portable Computing Language"
-
-
-def is_cpu(device: cl.Device) -> bool:
-    return bool(device.type & cl.device_type.CPU)
-
-
-def driver_version(device: cl.Device) -> tuple[int, ...]:
-    return tuple(int(part) for part in re.findall(r"\d+", device.driver_version)[:2])
+    drivers = [driver_name(device) for device in found]
+    found.sort(key=driver_version, reverse=True)
+    return sorted(
+        found,
+        key=lambda d: (
+            KINDS.index(kind(d)),
+            embedded.is_embedded(d),
+            drivers.index(driver_name(d)),
+        ),
+    )
 
 
 def select(wanted: DeviceLike = None) -> cl.Device:
-    """By the argument, else `MEMRUNTIME_DEVICE`, else `PYOPENCL_CTX`, else the best."""
+    """By the argument, else `MEMRUNTIME_DEVICE`, else `PYOPENCL_CTX`, else the best that works."""
     if isinstance(wanted, cl.Device):
         return wanted
     if isinstance(wanted, np.integer):
@@ -80,9 +99,11 @@ def select(wanted: DeviceLike = None) -> cl.Device:
     if text.isdecimal() and int(text) < len(candidates):
         return candidates[int(text)]
     if not isinstance(wanted, int) and not (text.isdecimal() and len(text) < 3):
-        for device in candidates:
-            if text in f"{describe(device)} {device.platform.name}".lower():
-                return device
+        named = [d for d in candidates if text in f"{describe(d)} {d.platform.name}".lower()]
+        if len(named) == 1:
+            return named[0]
+        if named:  # if none runs kernels the best still moves data, and a build will say why
+            return next((d for d in named if kernel_fault(d) is None), named[0])
     listing = "; ".join(f"{index}: {describe(d)}" for index, d in enumerate(candidates))
     raise DeviceError(f"{origin}={wanted!r} matches no device; choose one of {listing}")
 
@@ -92,12 +113,6 @@ def _platforms() -> list[cl.Platform]:
         return cl.get_platforms()
     except cl.Error:  # how the loader says that there is none
         return []
-
-
-def _rank(device: cl.Device) -> tuple[bool, bool, tuple[int, ...]]:
-    if is_cpu(device):
-        return False, False, driver_version(device)
-    return True, not device.host_unified_memory, ()
 
 
 def _from_pyopencl_ctx(choice: str) -> cl.Device:

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 import pyopencl as cl
 
-from memruntime.device import driver
-from memruntime.device.discovery import describe, driver_version, is_pocl
+from memruntime.device import driver, probes
+from memruntime.device.identity import describe
+from memruntime.device.rig import Rig
 from memruntime.errors import DeviceError, DTypeError
 from memruntime.layout.dtypes import Array, DType, raw_dtype
 
@@ -87,7 +88,7 @@ class Format:
 
 
 class Formats:
-    """Picks the narrowest format that holds a texel when tried."""
+    """Picks the narrowest format that works when tried."""
 
     def __init__(
         self,
@@ -98,6 +99,7 @@ class Formats:
         self._queue = queue
         self._enabled = enabled
         self._create = create
+        self._rig = Rig(queue.device, queue.context)
         self._chosen: dict[tuple[DType, bool, int], Format] = {}
 
     def choose(self, dtype: DType, normalized: bool, channels: int) -> Format:
@@ -129,7 +131,7 @@ class Formats:
             ]
             # Unlisted formats come last: NVIDIA leaves out RGBA SNORM_INT8, which works.
             for candidate in sorted(candidates, key=self._is_unlisted):
-                if not _is_known_wrong(device, candidate) and self._works(candidate):
+                if self._holds_a_texel(candidate) and self._suits_kernels(candidate):
                     return candidate
         raise DeviceError(
             f"textures are not available: {describe(device)} has no {what}; use scope='global'"
@@ -141,11 +143,10 @@ class Formats:
         )
         return cl.ImageFormat(candidate.order, candidate.type) not in listed
 
-    def _works(self, candidate: Format) -> bool:
+    def _holds_a_texel(self, candidate: Format) -> bool:
         sent = np.arange(1, 1 + candidate.stored_texel_bytes, dtype=np.uint8)
         received = np.zeros_like(sent)
-        # A queue of its own, so that the test does not wait for the caller's work.
-        queue = cl.CommandQueue(self._queue.context, self._queue.device)
+        queue = self._rig.queue  # so that the test does not wait for the caller's work
         try:
             image = self._create(candidate.order, candidate.type, 1, 1)
             driver.write_image(queue, image, (0, 0), (1, 1), sent)
@@ -157,10 +158,12 @@ class Formats:
             raise
         return bool((sent == received).all())
 
-
-def _is_known_wrong(device: cl.Device, candidate: Format) -> bool:
-    """On PoCL, kernels find 0 as the alpha of narrow integer images. PoCL 3 misreads float16 ones."""
-    if candidate.stored == 4 or not is_pocl(device):
-        return False
-    is_half = candidate.type == cl.channel_type.HALF_FLOAT
-    return candidate.access != "f" or (is_half and driver_version(device) < (7, 1))
+    def _suits_kernels(self, candidate: Format) -> bool:
+        """RGBA has no wider format to fall back on, so it is not worth a build."""
+        return candidate.stored == 4 or self._rig.passes(
+            probes.kernels_use_format,
+            (candidate.order, candidate.type),
+            candidate.dtype.name,
+            candidate.normalized,
+            candidate.stored,
+        )

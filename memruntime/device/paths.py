@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import pyopencl as cl
 
-from memruntime.device import driver, embedded
-from memruntime.device.discovery import is_cpu, is_pocl
+from memruntime.device import driver, probes
+from memruntime.device.identity import is_cpu, is_pocl
+from memruntime.device.rig import Rig
 from memruntime.errors import ArgumentError
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -69,50 +71,73 @@ _NEED_HARDWARE = (
     "offset_image_copies",
     "sub_buffer_image_copies",
 )
-_NVIDIA, _AMD = 0x10DE, 0x1002
-_IMAGE_PITCH_ALIGNMENT, _IMAGE_BASE_ADDRESS_ALIGNMENT = 0x104A, 0x104B  # unnamed in some wheels
+_NVIDIA_VENDOR = 0x10DE
+# Intel's discrete GPUs would back the pages with device memory, and others' ways are unknown.
+_PINS_BY_MAPPING = {"NVIDIA CUDA": False, "AMD Accelerated Parallel Processing": True}
+_ALIGNMENTS = 0x104A, 0x104B  # of an image's pitch and base, which some wheels do not name
+_FINE_GRAIN_BUFFER = 2
 
 
 def choose_paths(device: cl.Device, overrides: str | None = None) -> Paths:
     """The device's best paths, changed by `overrides` or else by `MEMRUNTIME_PATHS`."""
     changes = _parse(os.environ.get("MEMRUNTIME_PATHS", "") if overrides is None else overrides)
-    embedded.name_the_processor(device)
-    best = _best(device)
+    if changes.get("lone_sub_buffers"):  # an aliased image is a sub-buffer that lasts
+        changes.update(aliased_images=False, shared_memory=False)
+    best = _best(device, {name for name, value in changes.items() if not value})
     for name in _NEED_HARDWARE:
         if changes.get(name) and not getattr(best, name):
             raise ArgumentError(f"this device cannot do {name}; that path can only be turned off")
-    if changes.get("lone_sub_buffers"):  # an aliased image is a sub-buffer that lasts
-        changes.update(aliased_images=False, shared_memory=False)
     return _consistent(dataclasses.replace(best, **changes))  # type: ignore[arg-type]
 
 
-def _best(device: cl.Device) -> Paths:
-    cpu, pocl, images = is_cpu(device), is_pocl(device), bool(device.image_support)
+def _best(device: cl.Device, off: set[str]) -> Paths:
+    """A path that is `off` is not probed either, which is the way round a probe that crashes."""
+    rig = Rig(device)
+    cpu, pocl, nvidia = is_cpu(device), is_pocl(device), device.vendor_id == _NVIDIA_VENDOR
     discrete = not cpu and not device.host_unified_memory
-    shared = cpu and _has_fine_grained_svm(device)
-    aliased = "cl_khr_image2d_from_buffer" in device.extensions
+    images = bool(device.image_support) and "images" not in off
+    extensions = device.extensions.split()
+
+    def proven(name: str, probe: Callable[..., bool], *arguments: object) -> bool:
+        return name not in off and rig.passes(probe, *arguments)
+
+    svm = not discrete and not nvidia and "shared_memory" not in off and _has_fine_svm(device)
+    # Sub-buffers of shared memory crash PoCL 3 and 7, as do those in image copies PoCL 3.
+    in_sub_buffers = svm and not pocl and rig.passes(probes.shares_memory, False)
+    by_pointer = svm and not in_sub_buffers and proven("shared_ranges", probes.shares_memory, True)
+    shared = in_sub_buffers or by_pointer
+    may_share_images = shared and cpu and images and "cl_khr_3d_image_writes" in extensions
+    copies = images and proven("offset_image_copies", probes.copies_images, False)
+    may_alias = "cl_khr_image2d_from_buffer" in extensions and not nvidia
+    pitch, base = (driver.device_uint(device, query) if may_alias else 0 for query in _ALIGNMENTS)
     return Paths(
         images=images,
         shared_memory=shared,
-        shared_ranges=shared and pocl,
-        shared_images=shared and images,
-        aliased_images=aliased,
-        offset_image_copies=images,
-        sub_buffer_image_copies=images and not pocl,
+        shared_ranges=by_pointer,
+        shared_images=may_share_images and proven("shared_images", probes.shares_images),
+        aliased_images=(
+            images
+            and pitch > 0
+            and proven("aliased_images", probes.aliases_images, pitch, base or 1)
+        ),
+        offset_image_copies=copies,
+        sub_buffer_image_copies=(
+            copies and not pocl and proven("sub_buffer_image_copies", probes.copies_images, True)
+        ),
         mapped_buffers=not cpu and not discrete,
         mapped_images=cpu,
         streamed_copies=cpu,
-        pinned_staging=discrete and device.vendor_id in (_NVIDIA, _AMD),
-        pin_by_mapping=discrete and device.vendor_id == _AMD,
+        pinned_staging=discrete and device.platform.name in _PINS_BY_MAPPING,
+        pin_by_mapping=_PINS_BY_MAPPING.get(device.platform.name, False),
         side_queues=discrete,
         image_kernels=discrete,
         gpu_kernels=not cpu,
         fixed_local_sizes=pocl and cpu,
         short_offsets=not cpu,
-        lone_sub_buffers=not cpu and not aliased,
+        lone_sub_buffers=not (cpu or may_alias or shared),
         host_frees_sub_buffers=pocl,
-        image_pitch_texels=driver.device_uint(device, _IMAGE_PITCH_ALIGNMENT),
-        image_base_texels=driver.device_uint(device, _IMAGE_BASE_ADDRESS_ALIGNMENT),
+        image_pitch_texels=pitch,
+        image_base_texels=base or 1,
         band_bytes=4 * MIB if discrete else 2 * MIB,
     )
 
@@ -150,8 +175,10 @@ def _parse(text: str) -> dict[str, int]:
     return changes
 
 
-def _has_fine_grained_svm(device: cl.Device) -> bool:
+def _has_fine_svm(device: cl.Device) -> bool:
+    if driver.create_svm is None:  # pyopencl was built for OpenCL 1.2, as on macOS
+        return False
     try:
-        return bool(device.svm_capabilities & cl.device_svm_capabilities.FINE_GRAIN_BUFFER)
-    except (cl.Error, AttributeError):  # OpenCL 1.2
+        return bool(device.svm_capabilities & _FINE_GRAIN_BUFFER)
+    except (cl.Error, AttributeError):  # a device of OpenCL 1.2
         return False

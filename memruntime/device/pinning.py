@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -20,10 +21,22 @@ def pin_pages(queue: cl.CommandQueue, paths: Paths, pages: Any) -> object:
     access = cl.mem_flags.READ_ONLY if memoryview(pages).readonly else cl.mem_flags.READ_WRITE
     buffer = driver.create_buffer(queue.context, access | cl.mem_flags.USE_HOST_PTR, 0, pages)
     if paths.pin_by_mapping:
-        # ROCm knows the pointer from the first map on. One byte, as a map copies what it covers.
-        mapped, _ = driver.map_buffer(queue, buffer, cl.map_flags.READ, 0, (1,), np.uint8)
-        mapped.base.release(queue).wait()
-    else:
-        # On NVIDIA a map would lock them too, but also take as much memory on the device.
-        driver.migrate(queue, [buffer], cl.mem_migration_flags.HOST).wait()
+        return _Mapped(queue, buffer)
+    # On NVIDIA a map would lock them too, but also take as much memory on the device.
+    driver.migrate(queue, [buffer], cl.mem_migration_flags.HOST).wait()
     return buffer
+
+
+class _Mapped:
+    """AMD's driver takes a pointer for pinned only while some part of its buffer is mapped."""
+
+    _map: Any = None
+
+    def __init__(self, queue: cl.CommandQueue, buffer: cl.Buffer) -> None:
+        self._buffer = buffer  # it holds the pages, which must outlive the unmap
+        self._map = driver.map_buffer(queue, buffer, cl.map_flags.READ, 0, (1,), np.uint8)[0].base
+
+    def __del__(self) -> None:
+        if self._map is not None:
+            with contextlib.suppress(cl.Error):
+                self._map.release().wait()

@@ -10,7 +10,8 @@ import click
 import pyopencl as cl
 
 from memruntime.allocators.stats import format_bytes
-from memruntime.device import discovery
+from memruntime.device import discovery, identity
+from memruntime.device.rig import kernel_fault
 from memruntime.errors import DeviceError
 from memruntime.layout.dtypes import TEXTURE_DTYPES
 from memruntime.layout.layout import Layout
@@ -48,14 +49,16 @@ def command(as_json: bool) -> None:
 
 def _describe(device: cl.Device) -> dict[str, Any]:
     entry: dict[str, Any] = {
-        "name": discovery.describe(device),
-        "type": "CPU" if discovery.is_cpu(device) else "GPU or accelerator",
+        "name": identity.describe(device),
+        "type": identity.kind(device),
         "version": device.version.strip(),
         "compute_units": device.max_compute_units,
         "memory_bytes": device.global_mem_size,
         "max_allocation_bytes": device.max_mem_alloc_size,
         "max_work_group_size": device.max_work_group_size,
     }
+    if fault := kernel_fault(device):
+        entry["kernel_fault"] = fault
     try:
         with MemoryManager(device) as manager:
             entry["alignment_bytes"] = manager.allocator().pool.alignment
@@ -87,6 +90,9 @@ def _rows(entry: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "memory", format_bytes(entry["memory_bytes"])
     yield "largest allocation", format_bytes(entry["max_allocation_bytes"])
     yield "largest work group", f"{entry['max_work_group_size']:,}"
+    if "kernel_fault" in entry:
+        label = "runs no kernels" if entry["default"] else "passed over"
+        yield label, entry["kernel_fault"]
     if "error" in entry:
         yield "cannot be used", entry["error"]
         return
@@ -94,13 +100,20 @@ def _rows(entry: dict[str, Any]) -> Iterator[tuple[str, str]]:
     large = f"from {format_bytes(paths['large_bytes'])}"
     staged = f"threads and pinned staging {large}" if paths["pinned_staging"] else "driver copies"
     yield "block alignment", format_bytes(entry["alignment_bytes"])
-    yield "host <-> buffer", "direct, in shared memory" if paths["shared_memory"] else staged
+    unshared = "mapped" if paths["mapped_buffers"] else staged
+    yield "host <-> buffer", "direct, in shared memory" if paths["shared_memory"] else unshared
+    if paths["pinned_staging"]:
+        yield "pinning", "by mapping" if paths["pin_by_mapping"] else "by migration"
+    yield "transfers", "overlap kernels" if paths["side_queues"] else "take turns with kernels"
     if not paths["images"]:
         yield "textures", "none: this device has no images"
         return
-    yield "host <-> image", f"mapped, on threads {large}" if paths["mapped_images"] else staged
-    yield "buffer <-> image", f"kernels {large}" if paths["image_kernels"] else "driver copies"
-    aliased = "alias the buffer where aligned, else " * paths["aliased_images"]
+    unshared = f"mapped, on threads {large}" if paths["mapped_images"] else staged
+    yield "host <-> image", "direct, in shared memory" if paths["shared_images"] else unshared
+    copies = "driver copies" + ", only from a buffer's start" * (not paths["offset_image_copies"])
+    yield "buffer <-> image", f"kernels {large}" if paths["image_kernels"] else copies
+    one_memory = paths["aliased_images"] or paths["shared_images"]
+    aliased = "alias the buffer where aligned, else " * one_memory
     yield "texture views", f"{aliased}tracked images, synced when needed"
     yield "largest image", "{:,} x {:,}".format(*entry["max_image_extent"])
     padded = [

@@ -1,0 +1,101 @@
+"""The order of devices, their names, and passing over one that runs no kernels."""
+
+import json
+import shutil
+from types import SimpleNamespace
+
+import pyopencl as cl
+import pytest
+from click.testing import CliRunner
+from platforms import run_script
+
+import memruntime as mr
+from memruntime.device import discovery, driver, identity, rig, verdicts
+from memruntime.tools.cli import main
+
+CPU, GPU, ACCELERATOR = cl.device_type.CPU, cl.device_type.GPU, cl.device_type.ACCELERATOR
+POCL = "Portable Computing Language"
+
+
+@pytest.fixture(autouse=True)
+def no_choice(monkeypatch):
+    for name in "MEMRUNTIME_DEVICE", "PYOPENCL_CTX":
+        monkeypatch.delenv(name, raising=False)
+
+
+class Fake(SimpleNamespace):
+    __eq__ = object.__eq__
+
+
+@pytest.fixture
+def install(monkeypatch):
+    """Adds a driver with devices of these names to an empty machine."""
+    platforms = []
+    monkeypatch.setattr(cl, "get_platforms", lambda: platforms)
+
+    def add(vendor, version, type, *names, unified=True):
+        platform = Fake(name=vendor, version=version, get_devices=lambda: made)
+        shared = {"platform": platform, "driver_version": version, "type": type, "available": True}
+        made = [Fake(name=name, host_unified_memory=unified, **shared) for name in names]
+        for device in made:
+            device.int_ptr = id(device)
+        platforms.append(platform)
+        return made
+
+    return add
+
+
+def test_real_devices_come_first_and_only_one_drivers_versions_are_compared(install):
+    install("rusticl", "25.0", GPU, "llvmpipe (LLVM 19)")
+    install("FPGA", "2026.1", ACCELERATOR, "board", unified=False)
+    install(POCL, "5.0", CPU, "old")
+    install("Other", "2026.2", CPU, "other")
+    install(POCL, "7.1", CPU, "new")
+    install("Small", "99.0", GPU, "integrated")
+    install("Large", "1.0", GPU, "discrete", unified=False)
+    names = [device.name.split()[0] for device in mr.devices()]
+    assert names == ["discrete", "integrated", "new", "old", "other", "board", "llvmpipe"]
+
+
+def test_identical_devices_are_numbered_and_chosen_by_their_numbers(install):
+    twins = install("Large", "1.0", GPU, "X", "Y", "X")
+    names = [identity.describe(device) for device in twins]
+    assert names == ["X #1 (Large 1.0)", "Y (Large 1.0)", "X #2 (Large 1.0)"]
+    assert [discovery.select(name) for name in names] == twins
+    assert discovery.select("#2") is twins[2]
+
+
+def test_a_device_that_runs_no_kernels_is_passed_over_unless_asked_for(install, monkeypatch):
+    (gpu,), (cpu,) = install("Large", "1.0", GPU, "gpu"), install("Other", "1.0", CPU, "cpu")
+    monkeypatch.setattr(discovery, "kernel_fault", lambda d: "broken" if d is gpu else None)
+    assert discovery.select() is cpu
+    assert discovery.select(0) is discovery.select("gpu") is gpu
+    monkeypatch.setattr(discovery, "kernel_fault", lambda d: "broken")
+    assert discovery.select() is gpu
+
+
+def test_a_failing_compiler_is_reported_and_not_remembered(manager, monkeypatch, tmp_path):
+    monkeypatch.setattr(verdicts, "_known", {})
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda *args, **kwargs: tmp_path)
+    with monkeypatch.context() as patch:
+        create = driver.create_program
+        patch.setattr(driver, "create_program", lambda context, _: create(context, "#error rust"))
+        entries = json.loads(CliRunner().invoke(main, ["devices", "--json"]).stdout)["devices"]
+        assert all("compiler fails" in entry["kernel_fault"] for entry in entries)
+        assert "compiler fails" in CliRunner().invoke(main, ["devices"]).stdout
+    assert rig.kernel_fault(manager.device) is None
+
+
+def test_pocl_with_no_linker_says_so_even_after_it_has_worked(manager, tmp_path):
+    """Other drivers need no linker."""
+    assert rig.kernel_fault(manager.device) is None
+    source = """
+import memruntime as mr
+from memruntime.device.rig import kernel_fault
+manager = mr.MemoryManager(int(sys.argv[1]))
+assert (manager.asarray(np.arange(9)).numpy() == np.arange(9)).all()
+print(kernel_fault(manager.device))
+"""
+    fault = run_script(source, mr.devices().index(manager.device), PATH=tmp_path)
+    links = identity.is_pocl(manager.device) and shutil.which("ld") is not None
+    assert "binutils" in fault or (fault.strip() == "None" and not links)
