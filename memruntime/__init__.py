@@ -21,6 +21,7 @@ from memruntime.errors import (
     IndexingError,
     KernelNameError,
     OutOfMemoryError,
+    ScopeError,
     StateError,
 )
 from memruntime.layout.layout import Layout
@@ -92,6 +93,7 @@ __all__ = [
     "PendingRun",
     "Program",
     "Requirements",
+    "ScopeError",
     "StateError",
     "Stats",
     "Storage",

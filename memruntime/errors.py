@@ -21,6 +21,10 @@ class DTypeError(ArgumentTypeError, ArgumentError):
     """A dtype is unsupported, or differs from the one needed."""
 
 
+class ScopeError(ArgumentTypeError, ArgumentError):
+    """A tensor's scope does not suit the kernel parameter that it is passed for."""
+
+
 class IndexingError(Error, IndexError):
     """An index is out of range, or of a kind that cannot give a view."""
 

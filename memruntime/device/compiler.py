@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyopencl as cl
 
-from memruntime.device import driver
+from memruntime.device import binaries, driver
 from memruntime.device.discovery import describe, driver_version, is_pocl
+from memruntime.device.includes import Includes, find_includes
 from memruntime.errors import BuildError
 
 _LINKER_REMEDY = "install it with `apt install binutils` or `dnf install binutils`"
@@ -26,18 +28,95 @@ _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 _HERE = Path(__file__).parent
 
 
+SIGNATURES = "-cl-kernel-arg-info"
+WRITES_3D = "cl_khr_3d_image_writes"
+
+
+class Declaration(NamedTuple):
+    """A kernel's parameter as the driver reports it. Fields are named after `cl.kernel_arg_info`."""
+
+    name: str
+    type_name: str
+    address_qualifier: int
+    access_qualifier: int
+    type_qualifier: int
+
+
+class Built(NamedTuple):
+    program: Any
+    signatures: dict[str, list[Declaration]]  # by kernel, if the options began with SIGNATURES
+    log: str
+    includes: Includes
+
+
 def build(context: cl.Context, device: cl.Device, source: str, options: str) -> Any:
+    return build_in_full(context, device, source, options).program
+
+
+def build_in_full(context: cl.Context, device: cl.Device, source: str, options: str) -> Built:
     # PoCL 3.0 would only find out at the first launch, and abort the process.
     if is_pocl(device) and driver_version(device) < (3, 1) and shutil.which("ld") is None:
         raise BuildError(f"PoCL needs the linker `ld` to run kernels; {_LINKER_REMEDY}")
-    program, log = _attempt(context, device, source, options)
-    if log is None:
-        return program
+    includes = find_includes(source, options)
+    entry = binaries.entry_for(device, source, options, includes)
+    if entry and (kept := binaries.load(entry)):
+        binary, (rows, log) = kept
+        with contextlib.suppress(cl.Error):
+            program = driver.create_program(context, [device], [binary])
+            driver.build(program, options, device)
+            signatures = {name: [Declaration(*row) for row in rows[name]] for name in rows}
+            return Built(program, signatures, log, includes)
+    if includes.files:  # a driver's own cache may look at nothing but the source and the options
+        digest = hashlib.sha256(ascii(includes.files).encode()).hexdigest()
+        options += f" -DMEMRUNTIME_HEADERS_{digest}"
+    program, failure = _attempt(context, device, source, options)
+    if failure is not None:
+        raise _explain(context, device, failure)
+    try:
+        signatures = _signatures(program) if options.startswith(SIGNATURES) else {}
+        log = program.get_build_info(device, cl.program_build_info.LOG)
+    except cl.Error as error:
+        raise driver.translate(error) from error
+    if entry and includes.unchanged():
+        with contextlib.suppress(cl.Error):
+            index = program.get_info(cl.program_info.DEVICES).index(device)
+            binary = program.get_info(cl.program_info.BINARIES)[index]
+            binaries.store(entry, binary, (signatures, log))
+    return Built(program, signatures, log, includes)
+
+
+def writes_3d_images(device: cl.Device) -> bool:
+    return WRITES_3D in device.extensions.split()
+
+
+def no_3d_writes(device: cl.Device) -> str:
+    return (
+        f"{describe(device)} lacks {WRITES_3D}, so no kernel can write an image3d_t; write an "
+        "image2d_array_t (scope 'global.texture-array') or a buffer, and view or copy that"
+    )
+
+
+def _explain(context: cl.Context, device: cl.Device, log: str) -> BuildError:
     if _attempt(context, device, "kernel void probe(global int *p) { *p = 1; }", "")[1] is not None:
-        raise BuildError(
+        return BuildError(
             f"the compiler of {describe(device)} fails on any kernel; {_COMPILER_REMEDY}\n{log}"
         )
-    raise BuildError(f"the OpenCL source does not compile:\n{log}")
+    about_3d = re.search(r"3d_image_writes|write\w* image3d_t|image3d_(?:wo|rw)", log)
+    cause = f" ({no_3d_writes(device)})" if about_3d and not writes_3d_images(device) else ""
+    return BuildError(f"the OpenCL source does not compile{cause}:\n{log}")
+
+
+def _signatures(program: Any) -> dict[str, list[Declaration]]:
+    queries = [getattr(cl.kernel_arg_info, field.upper()) for field in Declaration._fields]
+    names = program.get_info(cl.program_info.KERNEL_NAMES).split(";")
+    kernels: dict[str, Any] = {name: cl.Kernel(program, name) for name in names if name}
+    return {
+        name: [
+            Declaration(*(kernel.get_arg_info(index, query) for query in queries))
+            for index in range(kernel.num_args)
+        ]
+        for name, kernel in kernels.items()
+    }
 
 
 def _attempt(

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import re
 import struct
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-import pyopencl as cl
-
-from memruntime.device import driver
-from memruntime.errors import BuildError
+from memruntime.launch.probes import Prober
 from memruntime.launch.sourcetext import SourceText
+from memruntime.launch.structs import Struct
+from memruntime.layout.dtypes import DType
 
 _CODES = {
     "char": "b",
@@ -30,7 +27,8 @@ _CODES = {
 _WIDTHS = "", "2", "3", "4", "8", "16"
 _NUMBER = re.compile(rf"({'|'.join(_CODES)})({'|'.join(_WIDTHS)})")
 _QUALIFIERS = re.compile(r"\b(?:const|volatile|restrict|signed|(?:__)?(?:global|constant|local))\b")
-_PROBE = "memruntime_type_probe"
+_OPAQUE = re.compile(r"\b(?:image[123]d\w*|sampler|queue)_t\b")
+_IMAGES = "image2d_t", "image3d_t", "image2d_array_t"
 
 
 class CLType(NamedTuple):
@@ -39,9 +37,12 @@ class CLType(NamedTuple):
     size: int | None = None
     code: str = ""
     width: int = 1
+    opaque: str = ""  # the built-in name of an image or a sampler
 
 
 def builtin_type(name: str) -> CLType | None:
+    if opaque := _OPAQUE.search(name):
+        return CLType(opaque=opaque[0])
     plain = _QUALIFIERS.sub("", name).replace("*", "").replace("unsigned", "u")
     plain = re.sub(r"(?<=short)int|(?<=long)int", "", "".join(plain.split()))
     match = _NUMBER.fullmatch("uint" if plain == "u" else plain)
@@ -52,54 +53,60 @@ def builtin_type(name: str) -> CLType | None:
 
 
 class TypeFinder:
-    """`build(extra)` compiles the program with more source after it."""
+    """The types of one program."""
 
-    def __init__(
-        self, text: SourceText, queue: cl.CommandQueue, build: Callable[[str], Any]
-    ) -> None:
+    def __init__(self, text: SourceText, prober: Prober) -> None:
+        self.device = prober.device
         self._text = text
-        self._queue = queue
-        self._build = build
+        self._prober = prober
         self._found: dict[str, CLType] = {"void": CLType()}
+        self._structs: dict[str, Struct] = {}
 
-    def find(self, name: str) -> CLType:
-        name = " ".join(_QUALIFIERS.sub("", name).replace("*", "").split())
+    def find(self, name: str, is_image: bool = False) -> CLType:
+        name = _bare(name)
         if name not in self._found:
-            candidates = {builtin_type(target) for target in self._text.typedefs(name) or [name]}
-            plain = builtin_type(name)
-            if len(candidates) == 1 and not self._text.has_conditions:
-                plain = candidates.pop()
-            self._found[name] = plain or self._ask_compiler(name)
+            plain = builtin_type(name) or builtin_type(self._text.typedef(name))
+            self._found[name] = plain or (self._ask_image if is_image else self._ask_value)(name)
         return self._found[name]
 
-    def _ask_compiler(self, name: str) -> CLType:
-        queue, device = self._queue, self._queue.device
+    def fit(self, name: str, dtype: DType) -> tuple[DType, bool]:
+        """See `Struct.fit`. The type's size must be known."""
+        if name not in self._structs:
+            size = self.find(name).size or 0
+            self._structs[name] = Struct(_bare(name), size, self._text, self._prober)
+        return self._structs[name].fit(dtype)
+
+    def _ask_image(self, name: str) -> CLType:
+        known = [f"{access}_only {image}" for access in ("read", "write") for image in _IMAGES]
+        answer = self._prober.numbers([_index_among(name, known)], name)
+        if answer is not None and answer[0] >= 0:
+            return CLType(opaque=known[answer[0]].split()[1])
+        # A read_write image, which needs OpenCL C 2.0 even to be named, or a kind with no scope.
+        answer = self._prober.numbers(
+            [_index_among(name, [f"read_write {image}" for image in _IMAGES])], name
+        )
+        return CLType(opaque=_IMAGES[answer[0]] if answer and answer[0] >= 0 else "image")
+
+    def _ask_value(self, name: str) -> CLType:
+        device = self.device
         missing = {"double": not device.double_fp_config, "half": "fp16" not in device.extensions}
         known = [
             base + width
             for base in _CODES
             for width in _WIDTHS
             if not missing.get(base) or base + width == "half"
-        ]
-        choice = "".join(
-            f"__builtin_types_compatible_p({name}, {each}) ? {index} : "
-            for index, each in enumerate(known)
-        )
-        pragmas = "".join(
-            f"#pragma OPENCL EXTENSION {extension} : enable\n"
-            for extension in ("cl_khr_fp16", "cl_khr_fp64")
-            if extension in device.extensions
-        )
-        body = f"out[0] = sizeof({name}); out[1] = {choice}-1;"
-        try:
-            program = self._build(
-                f"\n{pragmas}kernel void {_PROBE}(global long *out) {{ {body} }}\n"
-            )
-        except BuildError:  # an incomplete type, or a compiler that is not Clang
+        ] + ["sampler_t"] * bool(device.image_support)
+        answer = self._prober.numbers([f"sizeof({name})", _index_among(name, known)], name)
+        if answer is None:  # an incomplete type, or a compiler that is not Clang
             return CLType()
-        answer = np.zeros(2, np.int64)
-        buffer = driver.create_buffer(queue.context, cl.mem_flags.READ_WRITE, answer.nbytes)
-        cl.Kernel(program, _PROBE)(queue, (1,), (1,), buffer)
-        driver.read_buffer(queue, buffer, answer)
-        size, index = answer.tolist()
+        size, index = answer
         return (index >= 0 and builtin_type(known[index])) or CLType(size)
+
+
+def _bare(name: str) -> str:
+    return " ".join(_QUALIFIERS.sub("", name).replace("*", "").split())
+
+
+def _index_among(name: str, types: list[str]) -> str:
+    tests = (f"__builtin_types_compatible_p({name}, {each})" for each in types)
+    return "".join(f"{test} ? {index} : " for index, test in enumerate(tests)) + "-1"

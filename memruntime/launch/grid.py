@@ -6,6 +6,7 @@ every shape. So groups come from a short list, and a width that none divides is 
 
 from __future__ import annotations
 
+import functools
 from math import prod
 from typing import Any, NamedTuple
 
@@ -24,13 +25,31 @@ class Part(NamedTuple):
 
 def plan_grid(global_size: Any, local_size: Any, group_limit: int, splittable: bool) -> list[Part]:
     """No parts if the range is empty. A `group_limit` of 0 leaves the choice to the driver."""
-    size = integers(global_size, "the global size")
+    # Checked before the cache is asked, to which 5.0 is 5.
+    size = _lengths(global_size, "the global size")
+    local = None if local_size is None else _lengths(local_size, "the local size")
+    return _plan(size, local, group_limit, splittable)
+
+
+def _lengths(given: Any, what: str) -> Shape:
+    if type(given) is int:
+        return (given,)
+    if type(given) is tuple:
+        for length in given:
+            if type(length) is not int:
+                break
+        else:
+            return given
+    return integers(given, what)
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(size: Shape, local: Shape | None, group_limit: int, splittable: bool) -> list[Part]:
     if not 1 <= len(size) <= 3 or min(size) < 0 or prod(size) >= 1 << 62:
         raise ArgumentError(f"the global size is 1 to 3 lengths of 0 or more, not {size}")
     if not all(size):
         return []
-    if local_size is not None:
-        local = integers(local_size, "the local size")
+    if local is not None:
         if len(local) != len(size) or any(
             b < 1 or a % b for a, b in zip(size, local, strict=False)
         ):

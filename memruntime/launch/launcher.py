@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import struct
 from typing import Any
 
@@ -14,15 +13,13 @@ from memruntime.device.memory import handle_of
 from memruntime.errors import ArgumentError, ArgumentTypeError, Error
 from memruntime.launch.binding import dense_stand_in, handle_for, lies_in_place
 from memruntime.launch.grid import Part, plan_grid
-from memruntime.launch.signature import IMAGE, OTHER, POINTER, SCALAR, Parameter
+from memruntime.launch.signature import IMAGE, OTHER, POINTER, SCALAR, Parameter, overlap_remedy
 from memruntime.launch.sourcetext import SourceText
 from memruntime.layout.layout import share_bytes
 from memruntime.storage.runtime import Runtime
 from memruntime.storage.storage import BUFFER, READ, UPDATE, Access, View
 from memruntime.storage.storage import IMAGE as IMAGE_SIDE
 from memruntime.transfer import copying
-
-_cached_grid = functools.lru_cache(maxsize=1024)(plan_grid)
 
 
 class _Use:
@@ -60,10 +57,7 @@ class Launcher:
             self._refuse(args)
         if local_size is None and self._required[0]:
             local_size = self._required[: len(plan_grid(global_size, None, 0, False)[0][0])]
-        try:
-            parts = _cached_grid(global_size, local_size, *self._grid_rules)
-        except TypeError:
-            parts = plan_grid(global_size, local_size, *self._grid_rules)
+        parts = plan_grid(global_size, local_size, *self._grid_rules)
         kernel = self._kernels.borrow()
         try:
             with device.lock:
@@ -172,10 +166,11 @@ class Launcher:
             else:
                 uses.append(new)
         for first, second in overlapping:
-            if second in uses and (first.written or second.written):
+            both = first.parameters + second.parameters
+            if second in uses and any(parameter.declared_written for parameter in both):
                 raise ArgumentError(
                     f"{first.parameters[0].label} overlaps {second.parameters[0].label}, and one "
-                    "is written, so drivers would disagree; pass a .copy(), or declare inputs const"
+                    f"is written, so drivers would disagree; {overlap_remedy(both)}"
                 )
         if not runs:
             return []

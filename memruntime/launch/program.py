@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import weakref
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,52 +12,72 @@ from typing import Any
 import pyopencl as cl
 
 from memruntime.device import compiler, driver
-from memruntime.errors import ArgumentTypeError, KernelNameError
+from memruntime.errors import ArgumentTypeError, KernelNameError, StateError
 from memruntime.launch.cltypes import TypeFinder
 from memruntime.launch.launcher import Launcher
+from memruntime.launch.probes import Prober
 from memruntime.launch.signature import Parameter
 from memruntime.launch.sourcetext import SourceText
 from memruntime.storage.runtime import Runtime
+
+REMEMBERED = 128  # programs of one runtime
+
+Options = str | Sequence[str]
+
+
+class _Compiled:
+    """All that is slow to make of a program. It does not refer to the runtime."""
+
+    def __init__(self, context: cl.Context, device: cl.Device, source: str, options: str) -> None:
+        headers = f" -I {_quoted(str(Path(cl.__file__).parent / 'cl'))}" * ("<pyopencl-" in source)
+        options += headers
+        self.built = compiler.build_in_full(
+            context, device, source, f"{compiler.SIGNATURES} {options}"
+        )
+        prober = Prober(context, device, source, options, self.built.includes)
+        self.text = SourceText(source, options, self.built, prober)
+        self._types = TypeFinder(self.text, prober)
+        self._kernels: dict[str, tuple[compiler.Kernels, list[Parameter]]] = {}
+
+    def kernel(self, name: str) -> tuple[compiler.Kernels, list[Parameter]]:
+        if name not in self._kernels:
+            parameters = [
+                Parameter(name, index, declared, self.text, self._types)
+                for index, declared in enumerate(self.built.signatures[name])
+            ]
+            self._kernels[name] = compiler.Kernels(self.built.program, name), parameters
+        return self._kernels[name]
 
 
 class Program:
     """Its kernels are attributes: `program.name(global_size, *args, local_size=None)`."""
 
-    def __init__(self, runtime: Runtime, source: str, options: str | Sequence[str] = ()) -> None:
-        if not isinstance(source, str):
-            raise ArgumentTypeError(f"the source must be a str, not {type(source).__name__}")
-        runtime.device.check_open()
-        given = options if isinstance(options, str) else _joined(options)
-        headers = f" -I {_quoted(str(Path(cl.__file__).parent / 'cl'))}" * ("<pyopencl-" in source)
-        device, flags = runtime.device, f"-cl-kernel-arg-info {given}{headers}"
+    def __init__(
+        self,
+        runtime: Runtime,
+        source: str,
+        options: Options = (),
+        *,
+        _compiled: _Compiled | None = None,
+    ) -> None:
+        device = runtime.device
+        device.check_open()
         self._runtime = runtime
-        self._built = compiler.build(device.context, device.cl, source, flags)
-        self._text = SourceText(source, given)
-        self._types = TypeFinder(
-            self._text,
-            device.queue,
-            lambda extra: compiler.build(device.context, device.cl, source + extra, f"{flags} -w"),
+        self._compiled = _compiled or _Compiled(
+            device.context, device.cl, *_checked(source, options)
         )
-        self._names = [
-            name for name in self._built.get_info(cl.program_info.KERNEL_NAMES).split(";") if name
-        ]
+        self._names = list(self._compiled.built.signatures)
 
     def __getattr__(self, name: str) -> Launcher:
         if name.startswith("__") or "_names" not in vars(self):
             raise AttributeError(name)
-        if name not in self._names:
+        if name not in self._compiled.built.signatures:
             raise KernelNameError(
                 f"the program has no kernel {name!r}; it has {', '.join(self._names) or 'none'}"
             )
         self._runtime.device.check_open()
         try:
-            kernels = compiler.Kernels(self._built, name)
-            kernel = kernels.borrow()
-            parameters = [
-                Parameter(kernel, i, self._text, self._types) for i in range(kernel.num_args)
-            ]
-            kernels.idle.append(kernel)
-            launcher = Launcher(self._runtime, kernels, parameters, self._text)
+            launcher = Launcher(self._runtime, *self._compiled.kernel(name), self._compiled.text)
         except cl.Error as error:
             raise driver.translate(error) from error
         setattr(self, name, launcher)
@@ -69,6 +91,46 @@ class Program:
 
     def __repr__(self) -> str:
         return f"Program({', '.join(self._names)})"
+
+
+class _Memory:
+    """What is remembered of one source with its options."""
+
+    compiled: _Compiled | None = None
+    program: weakref.ref[Program] | None = None
+
+
+class Programs:
+    """The programs that a runtime compiled last. Nothing here keeps the runtime alive."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = weakref.ref(runtime)
+        self._memory = functools.lru_cache(REMEMBERED)(lambda source, options: _Memory())
+
+    def compile(self, source: str, options: Options = ()) -> Program:
+        runtime = self._runtime()
+        if runtime is None:
+            raise StateError("the manager is gone; compile with one that is open")
+        device = runtime.device
+        device.check_open()
+        source, options = _checked(source, options)
+        memory = self._memory(source, options)
+        compiled, program = memory.compiled, memory.program() if memory.program else None
+        if compiled is None or not compiled.built.includes.unchanged():
+            compiled = memory.compiled = _Compiled(device.context, device.cl, source, options)
+        if program is None or program._compiled is not compiled:
+            program = Program(runtime, source, options, _compiled=compiled)
+            memory.program = weakref.ref(program)
+        return program
+
+    def clear(self) -> None:
+        self._memory.cache_clear()
+
+
+def _checked(source: Any, options: Any) -> tuple[str, str]:
+    if not isinstance(source, str):
+        raise ArgumentTypeError(f"the source must be a str, not {type(source).__name__}")
+    return source, options if isinstance(options, str) else _joined(options)
 
 
 def _joined(options: Any) -> str:

@@ -2,62 +2,77 @@
 
 from __future__ import annotations
 
-import re
 import struct
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
+from memruntime.device import compiler
 from memruntime.device.formats import access_suffix
-from memruntime.errors import ArgumentError, ArgumentTypeError, DTypeError
+from memruntime.errors import ArgumentError, ArgumentTypeError, DeviceError, DTypeError, ScopeError
 from memruntime.launch.cltypes import CLType, TypeFinder
 from memruntime.launch.sourcetext import SourceText
-from memruntime.layout.dtypes import DType
+from memruntime.layout.dtypes import DType, can_be_normalized
 from memruntime.layout.layout import Layout
-from memruntime.layout.scopes import GLOBAL
+from memruntime.layout.scopes import GLOBAL, TEXTURE_SCOPES
 
 SCALAR, POINTER, IMAGE, OTHER = range(4)
 
-_IMAGE_TYPE = re.compile(r"\bimage[123]d\w*_t\b")
+_IMAGE_SCOPES = {
+    "image2d_t": TEXTURE_SCOPES,
+    "image3d_t": ("global.texture-3d",),
+    "image2d_array_t": ("global.texture-array",),
+}
+_RAW_CLASSES = {"sampler_t": "Sampler", "queue_t": "CommandQueue", "pipe": "Pipe"}
+_SPACES, _ACCESSES = cl.kernel_arg_address_qualifier, cl.kernel_arg_access_qualifier
+_PIPE = 1 << 3  # CL_KERNEL_ARG_TYPE_PIPE, which pyopencl lacks where it is built for OpenCL 1.2
 
 
 class Parameter:
-    def __init__(self, kernel: Any, index: int, text: SourceText, types: TypeFinder) -> None:
-        def info(what: str) -> Any:
-            return kernel.get_arg_info(index, getattr(cl.kernel_arg_info, what))
+    """`written` is whether the kernel may write it: as `declared_written`, or by dropping const."""
 
+    def __init__(
+        self,
+        kernel: str,
+        index: int,
+        declared: compiler.Declaration,
+        text: SourceText,
+        types: TypeFinder,
+    ) -> None:
         self.index = index
-        self.type_name: str = info("TYPE_NAME")
-        self.name: str = info("NAME")
-        self.label = f"parameter {self.name!r} ({self.type_name}) of kernel {kernel.function_name}"
+        self.name, self.type_name, space, access, qualifiers = declared
+        self.label = f"parameter {self.name!r} ({self.type_name}) of kernel {kernel}"
         self.accepted: Layout | None = None  # the last layout that passed `check`
-        space, access = info("ADDRESS_QUALIFIER"), info("ACCESS_QUALIFIER")
-        spaces, accesses = cl.kernel_arg_address_qualifier, cl.kernel_arg_access_qualifier
-        self.wants: type = cl.LocalMemory if space == spaces.LOCAL else cl.Sampler
-        self.written = False
-        names = {self.type_name, *text.typedefs(self.type_name)}
-        if access != accesses.NONE or any(map(_IMAGE_TYPE.search, names)):
-            self.kind = IMAGE
-        elif space in (spaces.GLOBAL, spaces.CONSTANT):
-            self.kind = POINTER
+        self.wants: type = cl.LocalMemory  # for the kind OTHER
+        self.declared_written = self.written = False
+        self._kernel, self._text, self._types = kernel, text, types
+        if qualifiers & _PIPE:
+            self._type = CLType(opaque="pipe")
+        elif space == _SPACES.LOCAL:
+            self._type = CLType()
         else:
-            self.kind = OTHER if space == spaces.LOCAL or "sampler_t" in names else SCALAR
-        self._calls: set[str] = set()
-        self._type = CLType()
-        if self.kind == IMAGE:
-            self.written = access != accesses.READ_ONLY
-            self._calls = text.image_calls(kernel.function_name, index)
-        elif self.kind != OTHER:
-            self._type = types.find(self.type_name)
-            is_const = info("TYPE_QUALIFIER") & cl.kernel_arg_type_qualifier.CONST
-            self.written = self.kind == POINTER and space == spaces.GLOBAL and not is_const
+            self._type = types.find(self.type_name, is_image=access != _ACCESSES.NONE)
+        if self._type.opaque in _RAW_CLASSES:
+            self.kind = OTHER
+            self.wants = getattr(cl, _RAW_CLASSES[self._type.opaque])
+        elif self._type.opaque:
+            self.kind = IMAGE
+            self.declared_written = self.written = access != _ACCESSES.READ_ONLY
+        elif space == _SPACES.GLOBAL:
+            self.kind = POINTER
+            self.declared_written = not qualifiers & cl.kernel_arg_type_qualifier.CONST
+            self.written = self.declared_written or text.may_drop_const(kernel, self.name)
+        else:
+            by_value = OTHER if space == _SPACES.LOCAL else SCALAR
+            self.kind = POINTER if space == _SPACES.CONSTANT else by_value
         # Raises for all but a plain number of a known type; `pack` then does the rest.
         self.pack_number = struct.Struct(f"={self._type.code * (self._type.width == 1)}").pack
 
     def pack(self, value: Any) -> bytes:
         """A scalar argument as the declared type."""
-        size, code, width = self._type
+        size, code, width, _ = self._type
         if not code:
             return self._pack_struct(value)
         numbers = (
@@ -82,37 +97,70 @@ class Parameter:
             raise self.refusal(value, "a NumPy scalar with its layout")
         if not isinstance(value, bytes) and not value.dtype.isnative:
             value = value.astype(value.dtype.newbyteorder("="))
+        size = self._type.size
+        if size and not isinstance(value, bytes) and value.dtype.names and value.size == 1:
+            right, same_fields = self._types.fit(self.type_name, value.dtype)
+            if not same_fields:
+                raise self._wrong_struct(value.dtype, right)
+            if right != value.dtype:
+                moved = np.zeros(value.shape, right)
+                moved[...] = value
+                value = moved
         packed: bytes = value if isinstance(value, bytes) else value.tobytes()
-        if self._type.size not in (None, len(packed)):
+        if size not in (None, len(packed)):
             raise DTypeError(
-                f"{self.label} is {self._type.size} bytes, not {len(packed)}; "
-                "match its fields, with np.dtype(..., align=True)"
+                f"{self.label} is {size} bytes, not {len(packed)}; "
+                "pass one NumPy scalar whose dtype has the struct's fields"
             )
         return packed
 
     def check(self, layout: Layout) -> None:
         """Raise unless a tensor of this layout suits the parameter."""
-        if (layout.scope == GLOBAL) != (self.kind == POINTER):
-            wanted = "scope 'global'" if self.kind == POINTER else "a texture scope"
-            raise _ScopeError(
-                f"{self.label} needs a tensor in {wanted}, not {layout.scope!r}; "
-                "view its Storage in that scope"
-            )
+        self._check_scope(layout.scope)
         if self.kind == IMAGE:
             self._check_texture(layout)
         elif self._type.code:
             self._check_buffer(layout, np.dtype(self._type.code), self._type.width)
-        elif (size := self._type.size) and (
-            layout.nbytes % size or (layout.dtype.names and layout.dtype.itemsize != size)
-        ):
+        elif (size := self._type.size) and layout.dtype.names:
+            right, _ = self._types.fit(self.type_name, layout.dtype)
+            if right != layout.dtype:
+                raise self._wrong_struct(layout.dtype, right)
+        elif size and layout.nbytes % size:
             raise DTypeError(
                 f"{self.label} has items of {size} bytes, and shape {layout.shape} of "
-                f"{layout.dtype} is no row of those; match its fields, with align=True"
+                f"{layout.dtype} is no row of those; use a dtype with the struct's fields"
             )
         self.accepted = layout
 
     def refusal(self, value: Any, wanted: str) -> ArgumentTypeError:
-        return ArgumentTypeError(f"{self.label} needs {wanted}, not a {type(value).__name__}")
+        if self.kind == IMAGE and self._type.opaque not in _IMAGE_SCOPES:
+            wanted = "a cl.Image"
+        given = type(value).__name__.lstrip("_")
+        article = "an" if given[0].lower() in "aeio" else "a"
+        return ArgumentTypeError(f"{self.label} needs {wanted}, not {article} {given}")
+
+    def _wrong_struct(self, given: DType, right: DType) -> DTypeError:
+        return DTypeError(
+            f"{self.label} has items of {right.itemsize} bytes that the compiler lays out otherwise "
+            f"than dtype {given}; make the data with np.{right!r}"
+        )
+
+    def _check_scope(self, scope: str) -> None:
+        scopes = (GLOBAL,) if self.kind == POINTER else _IMAGE_SCOPES.get(self._type.opaque)
+        if scopes is None:
+            raw = "Image" if self.kind == IMAGE else self.wants.__name__
+            raise ScopeError(
+                f"{self.label} takes no tensor, in any scope; pass a cl.{raw}, or declare it as a "
+                f"global pointer or one of {', '.join(_IMAGE_SCOPES)}"
+            )
+        if scope not in scopes:
+            wanted = "a texture scope, " * (len(scopes) > 1) or "scope "
+            fitting = next((name for name in _IMAGE_SCOPES if scope in _IMAGE_SCOPES[name]), None)
+            raise ScopeError(
+                f"{self.label} needs a tensor in {wanted}{' or '.join(map(repr, scopes))}, not "
+                f"{scope!r}; view its Storage in that scope, or declare the parameter as "
+                f"{fitting or 'a global pointer'}"
+            )
 
     def _check_buffer(self, layout: Layout, declared: DType, width: int) -> None:
         dtype, count = layout.dtype, layout.size
@@ -143,16 +191,18 @@ class Parameter:
         )
 
     def _check_texture(self, layout: Layout) -> None:
-        if self.type_name.startswith("image") and "image2d_t" not in self.type_name:
-            raise _ScopeError(f"{self.label} cannot take a texture; declare it image2d_t")
+        device = self._types.device
+        writes_3d = self.written and self._type.opaque == "image3d_t"
+        if writes_3d and not compiler.writes_3d_images(device):
+            raise DeviceError(f"{self.label} is written, but {compiler.no_3d_writes(device)}")
         if not layout.size:
             raise ArgumentError(
                 f"{self.label} got an empty texture, which has no image; skip the launch"
             )
         fitting = access_suffix(layout.dtype, layout.normalized)
-        if self._calls and fitting not in self._calls:
-            used = " and ".join(sorted(f"image{suffix}" for suffix in self._calls))
-            can_normalize = "f" in self._calls and layout.dtype.itemsize <= 2
+        if calls := self._text.unfitting_image_calls(self._kernel, self.name, fitting):
+            used = " and ".join(sorted(f"image{suffix}" for suffix in calls))
+            can_normalize = "f" in calls and can_be_normalized(layout.dtype)
             raise DTypeError(
                 f"{self.label} is read or written with {used} calls, which OpenCL leaves undefined "
                 f"for a {'normalized ' * layout.normalized}{layout.dtype} texture; use "
@@ -160,5 +210,9 @@ class Parameter:
             )
 
 
-class _ScopeError(ArgumentTypeError, ArgumentError):
-    pass
+def overlap_remedy(parameters: Sequence[Parameter]) -> str:
+    """What to do when the arguments of these overlap, and one is written."""
+    could_be_const = all(each.declared_written for each in parameters) and any(
+        each.kind == POINTER for each in parameters
+    )
+    return "pass a .copy()" + ", or declare inputs const" * could_be_const
