@@ -183,12 +183,12 @@ def test_a_missing_linker_or_broken_compiler_says_what_to_install(manager, monke
 
     monkeypatch.setattr(driver, "build", fail)
     with pytest.raises(mr.BuildError, match="install a newer driver"):
-        manager.compile(SOURCE)
+        manager.compile(SOURCE + "// never built, so not remembered")
     monkeypatch.setattr(compiler, "is_pocl", lambda device: True)
     monkeypatch.setattr(compiler, "driver_version", lambda device: (3, 0))
     monkeypatch.setenv("PATH", "")
     with pytest.raises(mr.BuildError, match="binutils"):
-        manager.compile(SOURCE)
+        manager.compile(SOURCE + "// never built, so not remembered")
 
 
 def test_types_from_a_header_are_checked_too(manager, tmp_path):
