@@ -6,13 +6,15 @@ from bisect import bisect_left, insort
 from collections.abc import Iterable, Iterator
 from operator import attrgetter
 
-from memruntime.allocators.blocks import SLAB_SPACING, Block, Placement, Slab
+from memruntime.allocators.blocks import Block, Placement, Slab
+
+Hole = tuple[int, Slab]  # its address, and where it is
 
 
 class Heap:
     """Only the distinct sizes are kept sorted, so the cost does not grow with the number of holes.
 
-    A size stays listed after its last hole is gone, since it tends to come back.
+    A size stays listed for a while after its last hole is gone, since it tends to come back.
     """
 
     def __init__(self, placement: Placement) -> None:
@@ -20,24 +22,32 @@ class Heap:
         self.blocks: dict[Slab, dict[Block, None]] = {}
         self.empty: dict[Slab, None] = {}
         self.size_at: dict[int, int] = {}  # of each hole, by its address
+        self.held = self.used = self.peak_held = self.peak_used = 0
+        self.turnover = 0  # the bytes of all blocks that have left
         self._start_before: dict[int, int] = {}
         self._by_size: dict[int, dict[int, Slab]] = {}
         self._sizes: list[int] = []
 
-    def add(self, slab: Slab, blocks: Iterable[Block] = ()) -> None:
+    def add(self, slab: Slab, blocks: Iterable[Block] = ()) -> Hole:
         self.blocks[slab] = dict.fromkeys(blocks)
         slab.placement = self.placement
         slab.used = sum(block.size for block in self.blocks[slab])
+        self.used += slab.used
+        self.held += slab.size
+        self.peak_held = max(self.peak_held, self.held)
         if not slab.used:
             self.empty[slab] = None
         for start, size in self.gaps(slab):
             self.open(slab, start, size)
+        return slab.address, slab
 
     def remove(self, slab: Slab) -> None:
         for start, _ in self.gaps(slab):
             self.close(start)
         del self.blocks[slab]
         self.empty.pop(slab, None)
+        self.used -= slab.used
+        self.held -= slab.size
 
     def in_order(self, slab: Slab) -> list[Block]:
         return sorted(self.blocks[slab], key=attrgetter("offset"))
@@ -52,7 +62,14 @@ class Heap:
         if slab.size > end:
             yield slab.address + end, slab.size - end
 
-    def best_fit(self, size: int, step: int = 0) -> tuple[int, Slab] | None:
+    def holes_beside(self, blocks: Iterable[Block]) -> dict[int, int]:
+        starts: list[int] = []
+        for block in blocks:
+            address = block.slab.address + block.offset
+            starts += self._start_before.get(address, 0), address + block.size
+        return {start: self.size_at[start] for start in starts if start in self.size_at}
+
+    def best_fit(self, size: int, step: int = 0) -> Hole | None:
         """The smallest hole that holds `size` bytes at an offset that is a multiple of `step`."""
         sizes = self._sizes
         index = bisect_left(sizes, size)
@@ -63,19 +80,32 @@ class Heap:
                 continue
             start, slab = hole = holes.popitem()  # `reversed` would pass every deleted entry
             holes[start] = slab
-            if not step or -(start % SLAB_SPACING) % step + size <= sizes[index]:
+            if not step or (slab.address - start) % step + size <= sizes[index]:
                 return hole
             index += 1
         return None
 
     def occupy(self, block: Block, start: int) -> None:
         """Take a block's range out of the hole at `start`."""
-        slab = block.slab
+        slab, size = block.slab, block.size
         if not slab.used:
             del self.empty[slab]
-        slab.used += block.size
         self.blocks[slab][block] = None
-        self.carve(slab, start, slab.address + block.offset, block.size)
+        slab.used += size
+        self.used += size
+        if self.used > self.peak_used:
+            self.peak_used = self.used
+        self.carve(slab, start, slab.address + block.offset, size)
+
+    def vacate(self, block: Block, slab: Slab, offset: int) -> None:
+        size = block.size
+        del self.blocks[slab][block]
+        slab.used -= size
+        self.used -= size
+        self.turnover += size
+        if not slab.used:
+            self.empty[slab] = None
+        self.merge(slab, slab.address + offset, size)
 
     def carve(self, slab: Slab, start: int, address: int, size: int) -> None:
         rest = start + self.close(start) - address - size
@@ -84,13 +114,7 @@ class Heap:
         if rest:
             self.open(slab, address + size, rest)
 
-    def vacate(self, block: Block) -> None:
-        slab, size = block.slab, block.size
-        del self.blocks[slab][block]
-        slab.used -= size
-        if not slab.used:
-            self.empty[slab] = None
-        start = slab.address + block.offset
+    def merge(self, slab: Slab, start: int, size: int) -> None:
         if start + size in self.size_at:
             size += self.close(start + size)
         if start in self._start_before:

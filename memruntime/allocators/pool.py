@@ -152,10 +152,7 @@ class Pool:
         self._busy = True
 
     def reset_peaks(self) -> None:
-        def reset() -> None:
-            self.peak_requested, self.peak_reserved = self.requested, self.reserved
-
-        self._exclusively(reset)
+        self._exclusively(self._reset_peaks)
 
     def contents(self) -> tuple[list[Slab], list[Block]]:
         """The slabs and the live blocks at one moment."""
@@ -342,20 +339,22 @@ class Pool:
         def placed() -> bool:
             if block.slab is _NO_SLAB:
                 try:
-                    self._place(block)
+                    self._place(block, True)
                 except OutOfMemoryError:
                     return False
             return True
 
+        pools, limit = self.budget.pools, self.budget.limit
+        if limit is not None and sum(pool.requested for pool in pools) + block.length > limit:
+            raise refusal
         for move in (False, True):
-            for pool in self.budget.pools:
-                if pool is not self and block.slab is _NO_SLAB:
+            for pool in pools:
+                if pool is not self and not placed():
                     pool.shrink(placed, move)
-            if block.slab is _NO_SLAB:
-                self._shrink(placed, move)
-            if placed():
-                return
-        raise refusal
+            if not placed():
+                self._shrink(placed, move, block)
+        if not placed():
+            raise refusal
 
     def _acquire(self, size: int, placement: Placement, image: Hashable | None = None) -> Slab:
         backing, budget, address = self.backing, self.budget, next(self._addresses)
@@ -398,8 +397,8 @@ class Pool:
 
     # What a policy overrides.
 
-    def _place(self, block: Block) -> None:
-        """Set the block's slab and offset."""
+    def _place(self, block: Block, in_need: bool = False) -> None:
+        """Set the block's slab and offset. `in_need`, take no more than it must have."""
         key = block.key
         if isinstance(key, int):
             block.slab = self._acquire_for(block, MOVABLE)
@@ -416,13 +415,16 @@ class Pool:
         block.key = Request(block.charged, block.length, None, WHOLE)  # as the warm path sees it
         block.slab.placement = WHOLE
 
+    def _reset_peaks(self) -> None:
+        self.peak_requested, self.peak_reserved = self.requested, self.reserved
+
     def _drop_idle(self) -> None:
         pass
 
     def _compact(self) -> None:
         pass
 
-    def _shrink(self, enough: Callable[[], bool], move: bool) -> None:
+    def _shrink(self, enough: Callable[[], bool], move: bool, wanted: Block | None = None) -> None:
         self._drop_idle()
 
     def _restore(self) -> None:
