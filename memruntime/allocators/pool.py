@@ -7,6 +7,9 @@ whoever next holds the lock settles it. A request for exactly what was just free
 those, mostly without the lock. Any other request first settles everything. So the live bytes can
 reach a new peak only under the lock, and the fast path has no books to keep.
 
+Settling a small block only makes its range a spare, for the next request that rounds to the same
+size. The policy hears of spares before it places a large block, grows, or is looked at.
+
 The truth is `slabs`, `live` and each block's place, and each changes in one line. After an
 interrupt, everything else is derived from them again.
 """
@@ -40,8 +43,7 @@ from memruntime.locking import locked
 Rescue = Callable[[Callable[[], Block], int], Block]
 T = TypeVar("T")
 
-_TWINS_SOUGHT = 4
-_LARGEST_TWIN = 256 << 10  # larger blocks waste less if they are merged and placed anew
+_LARGEST_SPARE = 256 << 10  # larger blocks waste less if they are merged and placed anew
 _NO_SLAB = Slab(0)
 
 
@@ -81,6 +83,8 @@ class Pool:
         self._recent: dict[Key, Block] = {}
         self._returned: deque[Block] = deque()
         self._pinned: deque[Block] = deque()  # freed, but still in use
+        self._spares: dict[int, list[Block]] = {}  # by size
+        self._splits: dict[Slab, dict[Block, None]] = {}  # the slabs that can have spares
         self._caching = False
         self._refusal: str | None = None
         self._lock = self.budget.lock
@@ -220,29 +224,28 @@ class Pool:
         """The lock is held. This is `_exclusively` written out, as sizes that change all come here."""
         if self._refusal:
             raise StateError(self._refusal)
-        if self._returned and not self._busy and (twin := self._take_twin(key)):
-            return twin
         if isinstance(key, int):
             charged = length = key
         else:
             charged, length = key.charged, key.length
         size = length + self.guard
         size += -size % self.alignment
-        if not 0 < length <= size <= self.max_slab:
+        if length <= 0 or size > self.max_slab:
             size = self._odd_size(length)
         block = Block(key, charged, length, _NO_SLAB, 0, size)
-        if self._busy:  # a finaliser inside an allocation: leave the policy's state alone
-            if size:
-                Pool._place(self, block)
-            self.live[block] = None
-            self.requested += charged
-            self.peak_requested = max(self.peak_requested, self.requested)
-            self.allocations += 1
-            return block
+        if self._busy:
+            return self._serve_finaliser(block)
         try:
             self._busy = True
-            self._settle_frees()
-            if size:
+            small = size <= _LARGEST_SPARE and key is length
+            self._settle_frees(small)
+            if small and (spares := self._spares.get(size)):
+                spare = spares.pop()
+                block.slab, block.offset = spare.slab, spare.offset
+                blocks = self._splits[spare.slab]
+                del blocks[spare]
+                blocks[block] = None
+            elif size:
                 try:
                     self._place(block)
                 except OutOfMemoryError as refusal:
@@ -263,6 +266,16 @@ class Pool:
         finally:
             self._busy = False
 
+    def _serve_finaliser(self, block: Block) -> Block:
+        """It runs inside another change, so it gets a slab of its own behind the policy's back."""
+        if block.size:
+            Pool._place(self, block)
+        self.live[block] = None
+        self.allocations += 1
+        self.requested += block.charged
+        self.peak_requested = max(self.peak_requested, self.requested)
+        return block
+
     def _odd_size(self, length: int) -> int:
         if length < 0:
             raise ArgumentError(f"cannot allocate {length} bytes; a size is 0 or more")
@@ -272,22 +285,6 @@ class Pool:
                 f"{self.max_slab} bytes ({format_bytes(self.max_slab)}); split the data"
             )
         return length and self.max_slab
-
-    def _take_twin(self, key: Key) -> Block | None:
-        """`_recent` holds one block of each size. Any more of that size are among the returned."""
-        returned = self._returned
-        for _ in range(_TWINS_SOUGHT if self._caching else 0):
-            if not returned:
-                break
-            if returned[-1].key == key and returned[-1].size <= _LARGEST_TWIN:
-                block = returned.pop()
-                if block.key == key:  # unless another thread has just freed one
-                    self.allocations += 1
-                    block.name = None
-                    return block
-                returned.append(block)
-            returned.rotate()
-        return None
 
     def _exclusively(self, change: Callable[..., T], *arguments: Any) -> T | None:
         """Settle the frees and then run `change`. Does nothing from inside another change."""
@@ -313,25 +310,35 @@ class Pool:
         self._rebuild()
         self._damaged = False
 
-    def _settle_frees(self) -> None:
+    def _settle_frees(self, keep_spares: bool = False) -> None:
         if self._damaged:
             self._repair()
-        recent, returned, live = self._recent, self._returned, self.live
+        recent, returned = self._recent, self._returned
         if self._pinned:
             for _ in range(len(self._pinned)):
                 (self._pinned if self._pinned[0].pins else returned).append(self._pinned.popleft())
-        while recent:
+        while recent or returned:
             try:
-                returned.append(recent.popitem()[1])
+                del self.live[(block := recent.popitem()[1] if recent else returned.popleft())]
             except KeyError:  # another thread took the last one
-                break
-        while returned:
-            del live[(block := returned.popleft())]
+                continue
             self.requested -= block.charged
-            if block.slab.address:
+            if keep_spares and block.size <= _LARGEST_SPARE and block.slab in self._splits:
+                try:
+                    self._spares[block.size].append(block)
+                except KeyError:
+                    self._spares[block.size] = [block]
+            elif block.slab.address:
                 self._vacate(block)
             elif block.size:
                 self.stranded.remove(block)
+        if not keep_spares and self._spares:
+            self._vacate_spares()
+
+    def _vacate_spares(self) -> None:
+        while self._spares:
+            for block in self._spares.popitem()[1]:
+                self._vacate(block)
 
     def _place_in_need(self, block: Block, refusal: OutOfMemoryError) -> None:
         """Drop every cache of the budget's pools, and then move blocks, until the request fits."""
@@ -344,6 +351,7 @@ class Pool:
                     return False
             return True
 
+        self._vacate_spares()
         pools, limit = self.budget.pools, self.budget.limit
         if limit is not None and sum(pool.requested for pool in pools) + block.length > limit:
             raise refusal
@@ -432,6 +440,7 @@ class Pool:
 
     def _rebuild(self) -> None:
         """Derive all other state from `live` and `slabs`, and release the slabs with no block."""
+        self._spares.clear()
         slabs = list(self.slabs.items())  # first, since a finaliser may add a slab and its block
         blocks = list(self.live)
         self.stranded[:] = [block for block in blocks if block.size and not block.slab.address]

@@ -66,6 +66,7 @@ class PooledPool(MovingPool):
 
     def _forget(self) -> None:
         self._movable, self._paid = Heap(MOVABLE), 0
+        self._splits = self._movable.blocks
         self._fixed: dict[int, Heap] = {}
         self._images, self._buffers = ImageShelf(), BufferShelf()
         self._detached: dict[Slab, Heap] = {}
@@ -93,6 +94,9 @@ class PooledPool(MovingPool):
         if self._whole:
             return self._place_whole(block, in_need)
         hole = heap.best_fit(block.size, step)
+        if hole is None and self._spares:
+            self._vacate_spares()
+            hole = heap.best_fit(block.size, step)
         if hole is None:
             hole = self._last_hole(heap, block, step) if in_need else self._miss(heap, block, step)
         elif not hole[1].used and heap is self._movable and not in_need:
