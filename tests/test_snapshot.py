@@ -11,6 +11,7 @@ from memruntime.allocators.history import Recorder
 from memruntime.allocators.pool import Pool
 from memruntime.allocators.pooled import PooledPool
 from memruntime.allocators.traces import read_trace
+from memruntime.tools.stats.report import build_report
 
 VERSION_1 = Path(__file__).parent / "data" / "snapshot-v1.json"
 
@@ -125,6 +126,47 @@ def test_the_timeline_follows_a_pool_that_shrinks():
     _, requested, reserved = history.timeline()
     assert (requested.tolist(), reserved.tolist()) == ([5, 21, 16], [8, 24, 16])
     assert history.peaks() == [(1, 24), (1, 24)]
+
+
+def history_with_a_move(tmp_path):
+    pool = PooledPool()
+    recorder = Recorder(pool, pool, lambda: "here")
+    recorder.give(recorder.take(8 << 20))
+    recorder.take(1 << 19)
+    recorder.take(9 << 20)
+    data = snapshot.capture(pool, pool.stats(), "", {}, recorder)
+    snapshot.save(data, tmp_path / "pool.json")
+    return data
+
+
+def test_a_history_follows_moves(tmp_path):
+    history_with_a_move(tmp_path)
+    loaded = snapshot.load(tmp_path / "pool.json")
+    stays = loaded.history.stays()
+    assert (stays.row.tolist(), stays.lower.tolist()) == ([0, 1, 1, 2], [0, 2, 3, 4])
+    assert stays.slab_size.tolist() == [8 << 20, 8 << 20, 1 << 19, 9 << 20]
+    assert loaded.history.timeline()[2][3] == (8 << 20) + (1 << 19)  # the room for the move
+    assert [block.site for slab in loaded.slabs for block in slab.blocks] == ["here", "here"]
+    report = build_report("", loaded)
+    assert (report["stats"]["moves"], report["stats"]["moved_bytes"]) == (1, 1 << 19)
+    assert report["peak_live"] == report["end"]
+
+
+@pytest.mark.parametrize(
+    ("column", "value", "message"),
+    [
+        ("row", [3], "not among the blocks"),
+        ("time", [1], "not live"),
+        ("offset", [1], "outside its slab"),
+        ("slab", [], "differ in length"),
+    ],
+)
+def test_a_wrong_move_is_named(tmp_path, column, value, message):
+    data = history_with_a_move(tmp_path)
+    data["history"]["moves"][column] = value
+    snapshot.save(data, tmp_path / "pool.json")
+    with pytest.raises(mr.FileError, match=message):
+        snapshot.load(tmp_path / "pool.json")
 
 
 def test_a_history_can_be_taken_while_threads_allocate():

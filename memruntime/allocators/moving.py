@@ -27,6 +27,7 @@ from memruntime.allocators.pool import Pool, round_up
 from memruntime.errors import OutOfMemoryError
 
 WORTH = 32  # at most this many bytes are copied to win one, unless memory has run out
+SHARE = 128
 SHARED_SLAB = 1 << 20  # smaller blocks share a slab
 
 
@@ -92,7 +93,7 @@ class MovingPool(Pool):
     @property
     def _shared_slab(self) -> int:
         """The size of a slab for small blocks: little beside the whole heap."""
-        share = round_up(self._movable.peak_used // 128, self.alignment)
+        share = round_up(self._movable.peak_used // SHARE, self.alignment)
         return min(max(share, round_up(SHARED_SLAB // 8, self.alignment)), SHARED_SLAB)
 
     def _clear(self, clearing: Clearing, through_host: bool = False) -> bool:

@@ -87,7 +87,7 @@ class Pool:
         self._splits: dict[Slab, dict[Block, None]] = {}  # the slabs that can have spares
         self._caching = False
         self._refusal: str | None = None
-        self._lock = self.budget.lock
+        self.lock = self.budget.lock
         self._busy = False  # the lock's owner is in the middle of a change
         self._damaged = False  # a change was cut short
         self.budget.join(self)
@@ -100,12 +100,12 @@ class Pool:
         block = self._recent.pop(key, None)
         if block is None:
             try:
-                return locked(self._lock, self._serve, key)
+                return locked(self.lock, self._serve, key)
             except OutOfMemoryError:
                 length = key if isinstance(key, int) else key.length
                 if self._rescue is None or length > self.max_slab:
                     raise
-            return self._rescue(partial(locked, self._lock, self._serve, key), length)
+            return self._rescue(partial(locked, self.lock, self._serve, key), length)
         self.allocations += 1
         block.name = None
         return block
@@ -152,7 +152,7 @@ class Pool:
         self._refusal = reason
         self._caching = False
         self._recent = {}
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._busy = True
 
     def reset_peaks(self) -> None:
@@ -165,10 +165,10 @@ class Pool:
             self.settle()
             return list(self.slabs.values()), list(self.live)
 
-        return locked(self._lock, look)
+        return locked(self.lock, look)
 
     def stats(self) -> Stats:
-        return locked(self._lock, self._stats)
+        return locked(self.lock, self._stats)
 
     def validate(self) -> None:
         """Check every invariant, and raise `CorruptionError` for the first that fails."""
@@ -212,11 +212,11 @@ class Pool:
         if self._caching:
             return
         try:  # as `locked`, but it never waits
-            if self._lock.acquire(blocking=False):
+            if self.lock.acquire(blocking=False):
                 self.settle()
         finally:
             try:  # noqa: SIM105
-                self._lock.release()
+                self.lock.release()
             except RuntimeError:
                 pass
 
@@ -288,7 +288,7 @@ class Pool:
 
     def _exclusively(self, change: Callable[..., T], *arguments: Any) -> T | None:
         """Settle the frees and then run `change`. Does nothing from inside another change."""
-        return locked(self._lock, self._change, change, arguments)
+        return locked(self.lock, self._change, change, arguments)
 
     def _change(self, change: Callable[..., T], arguments: tuple[Any, ...]) -> T | None:
         if self._busy:

@@ -34,19 +34,21 @@ from memruntime.allocators.compaction import (
 )
 from memruntime.allocators.heap import Heap, Hole
 from memruntime.allocators.images import ImageShelf
+from memruntime.allocators.loops import NOTABLE_SHARE, REMEMBERED, LoopWatch
 from memruntime.allocators.moving import SHARED_SLAB, WORTH, MovingPool
 from memruntime.allocators.pool import round_up
 from memruntime.errors import OutOfMemoryError
 
 SLACK = 1.02
-SLACK_PER_REPEAT = 0.02
+SLACK_PER_LAP = 0.01
+LAST_LAP = 6
+FILL = 1.115
 MOVED_SHARE = 1 / 25  # of the bytes that were allocated
 LOOKS_PER_REQUEST = 16  # at slabs and blocks, in search of moves
 REQUESTS_PER_SWAP = 200
 HUGE_SHARE = 10  # a block is huge if this many make the peak
 CREEP = 32  # a size that has just outgrown a slab gets this share on top
 FIXED_SPREAD = 16  # a fixed block pins at most this many times its size, or a shared slab
-REMEMBERED_MISSES = 4096
 _EMPTIES_SOUGHT = 64
 
 
@@ -59,7 +61,7 @@ class PooledPool(MovingPool):
         super().__init__(*args, **kwargs)
         self._caching = True
         self._whole = whole
-        self._misses: dict[tuple[int, int], int] = {}  # by the size and the bytes that were live
+        self._loops = LoopWatch()
         self._swapped: set[int] = set()
         self._swaps = self._looks = 0
         self._forget()
@@ -93,6 +95,8 @@ class PooledPool(MovingPool):
             step = step_of(block, self.alignment)
         if self._whole:
             return self._place_whole(block, in_need)
+        if block.size * NOTABLE_SHARE > heap.peak_used and block.size not in self._loops.sizes:
+            self._loops.new_size(block.size)
         hole = heap.best_fit(block.size, step)
         if hole is None and self._spares:
             self._vacate_spares()
@@ -132,7 +136,7 @@ class PooledPool(MovingPool):
         ):
             return hole
         self._swaps += 1
-        if len(self._swapped) < REMEMBERED_MISSES:
+        if len(self._swapped) < REMEMBERED:
             self._swapped.add(size)
         self._drop(heap, slab)
         return heap.add(self._acquire_for(block, MOVABLE))
@@ -141,26 +145,57 @@ class PooledPool(MovingPool):
         size = block.size
         if hole := self._borrow_empty_slab(heap, size):
             return hole
-        creeping = any(size - size // 16 < slab.size for slab in heap.empty)
-        for each in self._heaps:
-            for slab in [slab for slab in each.empty if slab.size < size]:
-                self._drop(each, slab)
         self._release_all(self._images.make_room(size))
         self._release_all(self._buffers.make_room(size))
-        wanted = max(size, self._shared_slab)
+        for other in self._fixed.values() if heap is self._movable else self._heaps:
+            for slab in [slab for slab in other.empty if slab.size < size]:
+                self._drop(other, slab)
         if heap is not self._movable:
-            self._drop_empty(self._movable) if size > SHARED_SLAB else None
-            wanted = max(size, min(SHARED_SLAB, round_up(heap.held // 4, self.alignment)), wanted)
-        else:
-            repeats = self._count_miss(size)
-            slack = SLACK + SLACK_PER_REPEAT * repeats
-            ceiling = max(heap.peak_held, int(slack * max(heap.peak_used, heap.used + size)))
-            if hole := self._move_instead(size, step, wanted, ceiling):
-                return hole
-            if creeping and not repeats:
-                spare = min(size // CREEP, ceiling - heap.held - size)
-                wanted = max(wanted, size + spare - spare % self.alignment)
-        return heap.add(self._acquire_for(block, heap.placement, wanted))
+            shared = min(max(heap.held // 4, SHARED_SLAB // 8), SHARED_SLAB)
+            return heap.add(self._acquire_for(block, FIXED, round_up(shared, self.alignment)))
+        again = self._loops.missed(heap, size, self.allocations)
+        laps, wanted = self._loops.laps, max(size, self._shared_slab)
+        peak = max(heap.peak_used, heap.used + size)
+        allowed = int(peak * (SLACK + SLACK_PER_LAP * min(laps, LAST_LAP)))
+        ceiling = max(heap.peak_held, allowed)
+        if again and (hole := self._rehouse(size, step, wanted, ceiling)):
+            return hole
+        creeping = any(size - 2 * size // CREEP < slab.size for slab in heap.empty)
+        self._drop_empty(heap)
+        if laps < LAST_LAP and (hole := self._move_instead(size, step, wanted, ceiling)):
+            return hole
+        if laps > 1:
+            wanted = max(wanted, min(ceiling, int(peak * FILL)) - heap.held)
+        elif creeping and not laps:
+            wanted = max(wanted, min(size + size // CREEP, ceiling - heap.held))
+        return heap.add(self._acquire_for(block, MOVABLE, wanted - wanted % self.alignment))
+
+    def _rehouse(self, size: int, step: int, wanted: int, ceiling: int) -> Hole | None:
+        """Give the blocks that are in a loop's way new slabs, which they will find next time."""
+        heap, laps = self._movable, self._loops.laps
+        if laps >= LAST_LAP + 3 or not self.backing.may_move():
+            return None
+        runs = [run for slab, run in self._candidates(size, step, size) if slab.size >= size]
+        run = min(runs, key=cost, default=[])
+        room = sum(block.size for block in run)
+        growth = wanted - sum(slab.size for slab in heap.empty)
+        if not 0 < room < growth or cost(run) > WORTH * wanted or not self.budget.allows(room):
+            return None
+        if heap.held + room > ceiling and laps < LAST_LAP:
+            return None
+        self._clear(Clearing([], run))
+        return heap.best_fit(size, step)
+
+    def _candidates(self, size: int, step: int, needed: int) -> list[tuple[Slab, list[Block]]]:
+        """None at all once searching has taken its share of the time."""
+        heap = self._movable
+        if heap.held - heap.used <= MOVE_OVERHEAD:
+            return []
+        if self._looks > LOOKS_PER_REQUEST * (self.allocations + 1000):
+            return []
+        found = list(candidates(heap, size, step, needed))
+        self._looks += len(heap.blocks) + sum(len(heap.blocks[slab]) for slab, _ in found)
+        return [(slab, run) for slab, run in found if run]
 
     def _borrow_empty_slab(self, heap: Heap, size: int) -> Hole | None:
         """From another heap, so that a loop over several of them does not trade slabs for ever."""
@@ -178,15 +213,6 @@ class PooledPool(MovingPool):
         slab, other = min(fitting, key=lambda pair: pair[0].size)
         other.remove(slab)
         return heap.add(slab)
-
-    def _count_miss(self, size: int) -> int:
-        """How often this request has missed before, with the same bytes live."""
-        situation = size, self._movable.used
-        repeats = self._misses.pop(situation, 0)
-        self._misses[situation] = repeats + 1
-        if len(self._misses) > REMEMBERED_MISSES:
-            self._misses = dict(itertools.islice(self._misses.items(), REMEMBERED_MISSES // 2, None))
-        return repeats
 
     def _move_instead(self, size: int, step: int, wanted: int, ceiling: int) -> Hole | None:
         """Move blocks until `size` bytes have a hole, or `wanted` more are below the ceiling."""
@@ -208,25 +234,19 @@ class PooledPool(MovingPool):
         """The one that copies least for each byte by which it lowers the new peak."""
         heap = self._movable
         excess = heap.held + wanted - ceiling
-        if heap.held - heap.used <= MOVE_OVERHEAD or self._looks > LOOKS_PER_REQUEST * (
-            self.allocations + 1000
-        ):
-            return None
-        self._looks += len(heap.blocks)
         allocated = heap.turnover + heap.used + MOVE_OVERHEAD * self.allocations
-        credit = MOVED_SHARE * allocated + heap.peak_used // 2 - self._paid
+        credit = MOVED_SHARE * allocated + 2 * heap.peak_used - self._paid
         options = []
-        for slab, run in candidates(heap, size, step, excess):
-            self._looks += len(heap.blocks[slab])
+        for slab, run in self._candidates(size, step, excess):
             price = cost(run)
-            if not run or price > min(credit, WORTH * excess):
+            if price > WORTH * excess:
                 continue
             clearing = plan_clearing(heap, run, self.alignment)
             gain = min(excess, (wanted if slab.size >= size else slab.size) - clearing.room)
             overshoots = heap.held + clearing.room > ceiling
             if overshoots:
                 gain = min(gain, wanted - clearing.room)
-            if price < WORTH * gain and self.budget.allows(clearing.room):
+            if price < (WORTH if price < credit else 1) * gain and self.budget.allows(clearing.room):
                 options.append((overshoots, price / gain, price, clearing))
         if not options:
             return None

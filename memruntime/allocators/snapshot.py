@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from memruntime.allocators.blocks import SLAB_SPACING
-from memruntime.allocators.history import NUMBER_COLUMNS, History, Recorder
+from memruntime.allocators.history import NUMBER_COLUMNS, History, Moves, Recorder
 from memruntime.allocators.pool import Pool
 from memruntime.allocators.stats import Stats
 from memruntime.allocators.traces import MAX_VALUE, write_trace
@@ -72,8 +72,9 @@ def observe(
     history = None if recorder is None else recorder.history()
     sites: dict[tuple[int, int], str] = {}
     if history is not None:
-        for row in history.live_at(history.end - 1):
-            sites[history.slab[row], history.offset[row]] = history.sites[history.site[row]]
+        now = history.stays_at(history.end - 1)
+        for row, number, offset in zip(now.row, now.slab, now.offset, strict=True):
+            sites[number, offset] = history.sites[history.site[row]]
     states = {slab: SlabState(slab.size, slab.is_image, []) for slab in slabs}
     for block in sorted(blocks, key=lambda block: block.offset):
         if block.slab in states:
@@ -90,11 +91,16 @@ def capture(
     snapshot = observe(pool, stats, device, traffic, recorder)
     data = dataclasses.asdict(dataclasses.replace(snapshot, history=None))
     if snapshot.history is not None:
-        data["history"] = {
-            name: value.tolist() if isinstance(value, np.ndarray) else value
-            for name, value in vars(snapshot.history).items()
-        }
+        moves = _plain(snapshot.history.moves._asdict())
+        data["history"] = _plain(vars(snapshot.history)) | {"moves": moves}
     return {"format": FORMAT, "version": FORMAT_VERSION, **data}
+
+
+def _plain(columns: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: value.tolist() if isinstance(value, np.ndarray) else value
+        for name, value in columns.items()
+    }
 
 
 def save(snapshot: dict[str, Any], path: str | os.PathLike[str]) -> None:
@@ -183,6 +189,7 @@ def _history(data: dict[str, Any]) -> History:
         end=_get(data, "end", int, "history."),
         sites=_items(data, "sites", str, "history."),
         names=_items(data, "names", str, "history."),
+        moves=_moves(_get(data, "moves", dict, "history.") if "moves" in data else None),
         **columns,
     )
     if {len(column) for column in columns.values()} != {len(history.names)}:
@@ -196,7 +203,32 @@ def _history(data: dict[str, Any]) -> History:
     for cause, wrong in faults.items():
         if wrong.any():
             raise ValueError(f"block {wrong.argmax()} of history: {cause}")
+    _check_moves(history)
     return history
+
+
+def _moves(data: dict[str, Any] | None) -> Moves:
+    """A file from before blocks could move has none."""
+    columns = [
+        [] if data is None else _items(data, name, int, "history.moves.") for name in Moves._fields
+    ]
+    if len({len(column) for column in columns}) > 1:
+        raise ValueError("the columns of history.moves differ in length")
+    return Moves(*np.array(columns, np.int64))
+
+
+def _check_moves(history: History) -> None:
+    moves, row = history.moves, history.moves.row
+    if (row >= len(history)).any():
+        raise ValueError(f"move {row.argmax()} of history: its block is not among the blocks")
+    faults = {
+        "its block is not live": (moves.time <= history.lower[row])
+        | (moves.time >= history.upper[row]),
+        "the block lies outside its slab": moves.offset > moves.slab_size - history.size[row],
+    }
+    for cause, wrong in faults.items():
+        if wrong.any():
+            raise ValueError(f"move {wrong.argmax()} of history: {cause}")
 
 
 def _get(data: dict[str, Any], key: str, kind: type[T], where: str = "") -> T:

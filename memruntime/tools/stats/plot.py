@@ -24,7 +24,7 @@ MAX_PANELS = 8
 _MAX_POINTS = 4000
 _MAX_BLOCKS = 30_000
 _MAX_SLAB_ROWS = 24
-_TIME = "time, in allocations and frees"
+_TIME = "time, in allocations, frees and moves"
 _SLAB_COLOR = "0.88"
 
 
@@ -52,25 +52,32 @@ def _draw_totals(axes: Axes, history: History) -> None:
         highest = np.maximum.reduceat(values, starts)
         legend = f"{label}, peak {format_bytes(highest.max())}"
         axes.stairs(highest, edges, fill=True, color=color, label=legend)
-    scale_to_bytes(axes, 1.15 * reserved.max())
+    if len(moves := history.moves.row):
+        ticks = np.unique(edges[np.searchsorted(edges, history.moves.time, "right") - 1])
+        legend = f"{len(moves):,} moves, {format_bytes(history.size[moves].sum())}"
+        axes.plot(ticks, 0 * ticks, "|", color="tab:red", markersize=12, label=legend)
+    scale_to_bytes(axes, 1.2 * reserved.max())
     axes.set_ylabel("bytes")
-    axes.legend(loc="upper left", ncols=2, frameon=False)
+    axes.legend(loc="upper left", ncols=3, frameon=False)
 
 
 def _draw_addresses(axes: Axes, history: History) -> None:
     """Drivers do not say where a slab lies, so the planner stacks them."""
-    area = (history.upper - history.lower) * history.size.astype(float)
-    rows = np.sort(np.argsort(-area, kind="stable")[:_MAX_BLOCKS])
-    lower, upper = history.lower[rows], history.upper[rows]
-    _, first, slab = np.unique(history.slab[rows], return_index=True, return_inverse=True)
-    born, size = lower[first], history.slab_size[rows][first]
+    stays = history.stays()
+    area = (stays.upper - stays.lower) * history.size[stays.row].astype(float)
+    rows = np.argsort(-area, kind="stable")[:_MAX_BLOCKS]
+    rows = rows[np.argsort(stays.lower[rows])]
+    lower, upper, sizes = stays.lower[rows], stays.upper[rows], history.size[stays.row[rows]]
+    _, first, slab = np.unique(stays.slab[rows], return_index=True, return_inverse=True)
+    born, size = lower[first], stays.slab_size[rows][first]
     died: Ints = np.zeros_like(born)
     np.maximum.at(died, slab, upper)
     stack = plan(born, died, size)
     draw_blocks(axes, born, died, stack.offsets, size, _SLAB_COLOR)
-    draw_blocks(axes, lower, upper, stack.offsets[slab] + history.offset[rows], history.size[rows])
+    draw_blocks(axes, lower, upper, stack.offsets[slab] + stays.offset[rows], sizes)
     scale_to_bytes(axes, stack.height)
-    shown = f" (the {len(rows):,} largest of {len(history):,})" * (len(rows) < len(history))
+    count = len(np.unique(stays.row[rows]))
+    shown = f" (the {count:,} largest of {len(history):,})" * (count < len(history))
     axes.set_xlabel(_TIME)
     set_title(axes, f"blocks{shown} by address, on their slabs (grey, from first use to last)")
 

@@ -30,6 +30,8 @@ def figures(stats: Stats) -> Report:
         "allocations": stats.allocations,
         "driver_allocations": stats.driver_allocations,
         "hit_rate": stats.hit_rate,
+        "moves": stats.moves,
+        "moved_bytes": stats.moved_bytes,
     }
 
 
@@ -62,14 +64,13 @@ def build_report(source: str, snapshot: Snapshot) -> Report:
 def _slabs_at(history: History, time: int) -> list[SlabState]:
     """Those that held a block."""
     slabs: dict[int, SlabState] = {}
-    rows = history.live_at(time)
-    rows = rows[history.size[rows] > 0]
-    rows = rows[np.argsort(history.offset[rows])]
-    columns = "slab", "slab_size", "image", "offset", "size", "requested", "site"
-    values = (getattr(history, column)[rows].tolist() for column in columns)
-    for row, slab, slab_size, image, offset, size, requested, site in zip(
-        rows, *values, strict=True
-    ):
+    stays = history.stays_at(time)
+    order = np.argsort(stays.offset)
+    order = order[history.size[stays.row[order]] > 0]
+    places = (column[order] for column in (stays.row, stays.slab, stays.slab_size, stays.offset))
+    columns = history.image, history.size, history.requested, history.site
+    values = (*places, *(column[stays.row[order]] for column in columns))
+    for row, slab, slab_size, offset, image, size, requested, site in np.stack(values, 1).tolist():
         if slab not in slabs:
             slabs[slab] = SlabState(slab_size, bool(image), [])
         block = BlockState(offset, size, requested, history.names[row], history.sites[site])

@@ -35,7 +35,7 @@ def show_report(report: Report) -> None:
 
 def show_overview(reports: list[Report], means: dict[str, float]) -> None:
     """A row for each file and policy."""
-    headers = "trace", "policy", "peak live", "peak reserved", "ratio", "driver calls", "hit rate"
+    headers = "trace", "policy", "peak live", "peak reserved", "ratio", "driver calls", "hit rate", "moved"
     rows = [
         [
             "" if index else report["source"],
@@ -45,6 +45,7 @@ def show_overview(reports: list[Report], means: dict[str, float]) -> None:
             _ratio(figures["ratio"]),
             f"{figures['driver_allocations']:,}",
             f"{figures['hit_rate']:.1%}",
+            format_bytes(figures["moved_bytes"]),
         ]
         for report in reports
         for index, (policy, figures) in enumerate(policies(report).items())
@@ -75,6 +76,15 @@ def _summary(report: Report) -> Iterator[tuple[str, str]]:
         f"{stats['allocations']:,}, {stats['driver_allocations']:,} from the driver",
     )
     yield "hit rate", f"{stats['hit_rate']:.1%}"
+    yield "moved", f"{format_bytes(stats['moved_bytes'])} in {stats['moves']:,} moves"
+    if stats["spilled_bytes"]:
+        yield "spilled", format_bytes(stats["spilled_bytes"])
+    if stats["fixed_bytes"] or stats["fixed_reserved_bytes"]:
+        yield (
+            "fixed in place",
+            f"{format_bytes(stats['fixed_bytes'])} live; "
+            f"{format_bytes(stats['fixed_reserved_bytes'])} reserved for outside code",
+        )
     if not traffic:
         return
     yield "host cache", format_bytes(stats["host_bytes"])

@@ -1,0 +1,45 @@
+"""Noticing that a program repeats itself, from the requests that find no hole."""
+
+from __future__ import annotations
+
+from memruntime.allocators.heap import Heap
+
+NOTABLE_SHARE = 256  # less than this share of the peak is no news
+SHORTEST_LAP = 64  # requests; the layers of one pass repeat faster, and the next pass may differ
+REMEMBERED = 1 << 14
+
+
+class LoopWatch:
+    """`laps` is how often one request has missed again, since the last new size or higher peak."""
+
+    def __init__(self) -> None:
+        self.laps = 0
+        self.sizes: set[int] = set()
+        self._misses: dict[tuple[int, int], tuple[int, int]] = {}  # to a count and its time
+        self._peak = 0
+
+    def new_size(self, size: int) -> None:
+        if len(self.sizes) > REMEMBERED:
+            self.sizes.clear()
+        self.sizes.add(size)
+        self._start_over()
+
+    def missed(self, heap: Heap, size: int, now: int) -> bool:
+        """Whether this request has missed before, with about the same bytes live."""
+        grain = heap.peak_used // NOTABLE_SHARE + 1
+        if heap.used + size > self._peak + grain or len(self._misses) > REMEMBERED:
+            self._peak = max(heap.peak_used, heap.used + size)
+            self._start_over()
+        if heap.used + size > heap.peak_used:
+            return False
+        situation = size, heap.used >> grain.bit_length() - 1
+        repeats, when = self._misses.get(situation, (-1, -SHORTEST_LAP))
+        if now - when >= SHORTEST_LAP:
+            repeats += 1
+            self._misses[situation] = repeats, now
+        self.laps = max(self.laps, repeats)
+        return repeats > 0
+
+    def _start_over(self) -> None:
+        self.laps = 0
+        self._misses.clear()
