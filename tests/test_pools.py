@@ -112,12 +112,11 @@ def test_an_interrupt_leaves_the_pool_whole(monkeypatch):
     kept = [pool.take(size) for size in (1000, 2000, 3000)]
     pool.give(kept.pop(1))
 
-    def interrupted(self, block, start):
-        self.close(start)
+    def interrupted(self, slab, start, size):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(Heap, "occupy", interrupted)
+        patch.setattr(Heap, "open", interrupted)
         with pytest.raises(KeyboardInterrupt):
             pool.take(500)
     pool.validate()
@@ -146,7 +145,7 @@ def network_pass(pool, scale):
 
 def test_a_fixed_loop_stops_allocating():
     pool = PooledPool()
-    for _ in range(3):
+    for _ in range(12):
         network_pass(pool, 77_777)
     warm = pool.driver_allocations
     for _ in range(50):

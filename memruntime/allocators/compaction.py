@@ -86,7 +86,7 @@ def plan_clearing(heap: Heap, run: list[Block], alignment: int) -> Clearing:
     for block in sorted(run, key=lambda block: -block.size):
         step = step_of(block, alignment)
         hole = heap.best_fit(block.size, step)
-        if hole is None:
+        if hole is None or block.size % alignment:  # one cut to fit a limit would misalign the next
             clearing.homeless.append(block)
             continue
         start, slab = hole

@@ -49,6 +49,9 @@ class Heap:
         self.used -= slab.used
         self.held -= slab.size
 
+    def reset_peaks(self) -> None:
+        self.peak_held, self.peak_used = self.held, self.used
+
     def in_order(self, slab: Slab) -> list[Block]:
         return sorted(self.blocks[slab], key=attrgetter("offset"))
 
@@ -97,6 +100,36 @@ class Heap:
             self.peak_used = self.used
         self.carve(slab, start, slab.address + block.offset, size)
 
+    def place(self, block: Block, huge: int) -> bool:
+        """`best_fit` and `occupy` in one. It declines to cut an empty slab into two huge parts."""
+        size, sizes, by_size = block.size, self._sizes, self._by_size
+        index = bisect_left(sizes, size)
+        while index < len(sizes):
+            room = sizes[index]
+            if holes := by_size[room]:
+                break
+            del by_size[room], sizes[index]
+        else:
+            return False
+        start, slab = holes.popitem()
+        if not slab.used:
+            if size > huge < room - size:
+                holes[start] = slab
+                return False
+            del self.empty[slab]
+        block.slab, block.offset = slab, start - slab.address
+        self.blocks[slab][block] = None
+        slab.used += size
+        used = self.used = self.used + size
+        if used > self.peak_used:
+            self.peak_used = used
+        del self.size_at[start]
+        if room > size:
+            self.open(slab, start + size, room - size)
+        else:
+            del self._start_before[start + size]
+        return True
+
     def vacate(self, block: Block, slab: Slab, offset: int) -> None:
         size = block.size
         del self.blocks[slab][block]
@@ -115,18 +148,21 @@ class Heap:
             self.open(slab, address + size, rest)
 
     def merge(self, slab: Slab, start: int, size: int) -> None:
-        if start + size in self.size_at:
-            size += self.close(start + size)
-        if start in self._start_before:
-            start = self._start_before[start]
-            size += self.close(start)
-        self.open(slab, start, size)
+        """Free a range. `open` overwrites what the neighbours have at the far ends."""
+        end = start + size
+        if after := self.size_at.pop(end, 0):
+            del self._by_size[after][end]
+        if before := self._start_before.pop(start, 0):
+            del self._by_size[start - before][before]
+            start = before
+        self.open(slab, start, end + after - start)
 
     def open(self, slab: Slab, start: int, size: int) -> None:
         self.size_at[start] = size
         self._start_before[start + size] = start
-        if size in self._by_size:
-            self._by_size[size][start] = slab
+        holes = self._by_size.get(size)
+        if holes is not None:
+            holes[start] = slab
             return
         if len(self._sizes) > 2 * len(self.size_at) + 256:
             self._by_size = {size: holes for size, holes in self._by_size.items() if holes}

@@ -1,4 +1,4 @@
-"""A pool that can move the blocks of its heap. `PooledPool` decides when that is worth it.
+"""A pool that can move the blocks of its heap. `GrowingPool` decides when that is worth it.
 
 When memory has run out, cost no longer matters. Slabs are then traded for exact ones, sparsest
 first: on the device while there is room, and after that through the host. Around a pinned block,
@@ -27,7 +27,6 @@ from memruntime.allocators.pool import Pool, round_up
 from memruntime.errors import OutOfMemoryError
 
 WORTH = 32  # at most this many bytes are copied to win one, unless memory has run out
-SHARE = 128
 SHARED_SLAB = 1 << 20  # smaller blocks share a slab
 
 
@@ -41,7 +40,7 @@ class MovingPool(Pool):
         self._release(slab)
 
     def _drop_empty(self, heap: Heap) -> None:
-        while heap.empty:  # no name is left holding a slab
+        while heap.empty:
             self._drop(heap, heap.empty.popitem()[0])
 
     def _move(self, block: Block, hole: Hole) -> None:
@@ -93,7 +92,7 @@ class MovingPool(Pool):
     @property
     def _shared_slab(self) -> int:
         """The size of a slab for small blocks: little beside the whole heap."""
-        share = round_up(self._movable.peak_used // SHARE, self.alignment)
+        share = round_up(self._movable.peak_used // 128, self.alignment)
         return min(max(share, round_up(SHARED_SLAB // 8, self.alignment)), SHARED_SLAB)
 
     def _clear(self, clearing: Clearing, through_host: bool = False) -> bool:
@@ -131,7 +130,7 @@ class MovingPool(Pool):
             if worth and not is_pinned(heap, slab):
                 self._trade(slab, False)
         self._drop_empty(heap)
-        heap.peak_held, heap.peak_used = heap.held, heap.used
+        heap.reset_peaks()
 
     def _shrink(self, enough: Callable[[], bool], move: bool, wanted: Block | None = None) -> None:
         self._drop_idle()
@@ -158,13 +157,14 @@ class MovingPool(Pool):
         """Empty a slab into other holes and exact new slabs, and release it."""
         heap = self._movable
         clearing = plan_clearing(heap, heap.in_order(slab), self.alignment)
-        if clearing.room == slab.size or slab.used == slab.size and clearing.homeless:
+        if clearing.homeless and slab.used == slab.size:
             return False
         if not through_host and not self.budget.allows(clearing.room):
             return False
         if self._clear(clearing, through_host):
             self._drop(heap, slab)
-        self._restore()
+        if through_host:
+            self._restore()
         return True
 
     def _gather_holes(self, slab: Slab, through_host: bool, wanted: Block | None) -> bool:

@@ -18,7 +18,7 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, TypeVar
@@ -43,7 +43,7 @@ from memruntime.locking import locked
 Rescue = Callable[[Callable[[], Block], int], Block]
 T = TypeVar("T")
 
-_LARGEST_SPARE = 256 << 10  # larger blocks waste less if they are merged and placed anew
+_LARGEST_SPARE = 64 << 10  # larger blocks waste less if they are merged and placed anew
 _NO_SLAB = Slab(0)
 
 
@@ -55,6 +55,12 @@ class Pool:
     """`rescue(retry, nbytes)` is called, outside the lock, when a request cannot be met."""
 
     kind = "naive"
+    # With over 30 names in an instance's dict, CPython reads every one of them more slowly.
+    __slots__ = (
+        *("__dict__", "__weakref__", "allocations", "alignment", "guard", "live", "lock"),
+        *("max_slab", "peak_requested", "requested", "_busy", "_caching", "_damaged", "_pinned"),
+        *("_recent", "_refusal", "_returned", "_spares", "_splits"),
+    )
 
     def __init__(
         self,
@@ -83,7 +89,7 @@ class Pool:
         self._recent: dict[Key, Block] = {}
         self._returned: deque[Block] = deque()
         self._pinned: deque[Block] = deque()  # freed, but still in use
-        self._spares: dict[int, list[Block]] = {}  # by size
+        self._spares: defaultdict[int, list[Block]] = defaultdict(list)  # by size; still in `live`
         self._splits: dict[Slab, dict[Block, None]] = {}  # the slabs that can have spares
         self._caching = False
         self._refusal: str | None = None
@@ -177,9 +183,9 @@ class Pool:
             raise CorruptionError(f"the {self.kind} pool is corrupt: {broken[0]}")
 
     def _stats(self) -> Stats:
-        slabs, live = self.contents()
-        if self.backing.lingering:
-            self._exclusively(self.backing.collect, False)
+        self.settle()
+        self._exclusively(self.backing.collect, False)
+        slabs, live = list(self.slabs.values()), list(self.live)
         blocks = [block for block in live if block.slab.address]
         requested = sum(block.charged for block in blocks)
         occupied = sum(block.size for block in blocks)
@@ -221,7 +227,7 @@ class Pool:
                 pass
 
     def _serve(self, key: Key) -> Block:
-        """The lock is held. This is `_exclusively` written out, as sizes that change all come here."""
+        """The lock is held. This is `_change` written out, as all sizes that change come here."""
         if self._refusal:
             raise StateError(self._refusal)
         if isinstance(key, int):
@@ -232,25 +238,25 @@ class Pool:
         size += -size % self.alignment
         if length <= 0 or size > self.max_slab:
             size = self._odd_size(length)
-        block = Block(key, charged, length, _NO_SLAB, 0, size)
         if self._busy:
-            return self._serve_finaliser(block)
+            return self._serve_finaliser(Block(key, charged, length, _NO_SLAB, 0, size))
         try:
             self._busy = True
             small = size <= _LARGEST_SPARE and key is length
             self._settle_frees(small)
             if small and (spares := self._spares.get(size)):
-                spare = spares.pop()
-                block.slab, block.offset = spare.slab, spare.offset
-                blocks = self._splits[spare.slab]
-                del blocks[spare]
-                blocks[block] = None
-            elif size:
+                block = spares.pop()
+                block.key = block.charged = block.length = length
+                block.name = None
+            else:
+                block = Block(key, charged, length, _NO_SLAB, 0, size)
                 try:
-                    self._place(block)
-                except OutOfMemoryError as refusal:
-                    self._place_in_need(block, refusal)
-            self.live[block] = None
+                    if size:
+                        self._place(block)
+                except OutOfMemoryError:
+                    if not self._place_in_need(block):
+                        raise
+                self.live[block] = None
             self.allocations += 1
             self.requested += charged
             if self.requested > self.peak_requested:
@@ -260,7 +266,6 @@ class Pool:
             raise
         except BaseException:  # an interrupt can land between any two lines
             self._damaged = True
-            self.live.pop(block, None)
             self._repair()
             raise
         finally:
@@ -319,16 +324,15 @@ class Pool:
                 (self._pinned if self._pinned[0].pins else returned).append(self._pinned.popleft())
         while recent or returned:
             try:
-                del self.live[(block := recent.popitem()[1] if recent else returned.popleft())]
+                block = recent.popitem()[1] if recent else returned.popleft()
             except KeyError:  # another thread took the last one
                 continue
             self.requested -= block.charged
             if keep_spares and block.size <= _LARGEST_SPARE and block.slab in self._splits:
-                try:
-                    self._spares[block.size].append(block)
-                except KeyError:
-                    self._spares[block.size] = [block]
-            elif block.slab.address:
+                self._spares[block.size].append(block)
+                continue
+            del self.live[block]
+            if block.slab.address:
                 self._vacate(block)
             elif block.size:
                 self.stranded.remove(block)
@@ -336,11 +340,13 @@ class Pool:
             self._vacate_spares()
 
     def _vacate_spares(self) -> None:
-        while self._spares:
-            for block in self._spares.popitem()[1]:
+        for spares in self._spares.values():
+            while spares:
+                del self.live[(block := spares.pop())]
                 self._vacate(block)
+        self._spares.clear()
 
-    def _place_in_need(self, block: Block, refusal: OutOfMemoryError) -> None:
+    def _place_in_need(self, block: Block) -> bool:
         """Drop every cache of the budget's pools, and then move blocks, until the request fits."""
 
         def placed() -> bool:
@@ -353,16 +359,17 @@ class Pool:
 
         self._vacate_spares()
         pools, limit = self.budget.pools, self.budget.limit
+        for pool in pools:
+            pool.settle()
         if limit is not None and sum(pool.requested for pool in pools) + block.length > limit:
-            raise refusal
+            return False
         for move in (False, True):
             for pool in pools:
                 if pool is not self and not placed():
                     pool.shrink(placed, move)
             if not placed():
                 self._shrink(placed, move, block)
-        if not placed():
-            raise refusal
+        return placed()
 
     def _acquire(self, size: int, placement: Placement, image: Hashable | None = None) -> Slab:
         backing, budget, address = self.backing, self.budget, next(self._addresses)
@@ -440,6 +447,8 @@ class Pool:
 
     def _rebuild(self) -> None:
         """Derive all other state from `live` and `slabs`, and release the slabs with no block."""
+        for spare in itertools.chain(*self._spares.values()):
+            self.live.pop(spare, None)
         self._spares.clear()
         slabs = list(self.slabs.items())  # first, since a finaliser may add a slab and its block
         blocks = list(self.live)

@@ -35,7 +35,16 @@ def show_report(report: Report) -> None:
 
 def show_overview(reports: list[Report], means: dict[str, float]) -> None:
     """A row for each file and policy."""
-    headers = "trace", "policy", "peak live", "peak reserved", "ratio", "driver calls", "hit rate", "moved"
+    headers = (
+        "trace",
+        "policy",
+        "peak live",
+        "peak reserved",
+        "ratio",
+        "driver calls",
+        "hit rate",
+        "moved",
+    )
     rows = [
         [
             "" if index else report["source"],
