@@ -270,12 +270,13 @@ def test_an_interrupt_at_any_line_loses_nothing(pinned, room):
         if (
             event == "line"
             and frame.f_code.co_name not in ("_serve", "_change")
-            and next(lines) == line
+            and next(lines) == target
         ):
             raise KeyboardInterrupt
         return interrupt
 
-    for line in itertools.count(0, 3):
+    target = 0
+    while True:
         user, blocks = scattered(pool := bounded("limit", room), 6, 170 * KIB)
         blocks[0].pins, lines, tracer = int(pinned), itertools.count(), sys.gettrace()
         sys.settrace(interrupt)
@@ -284,7 +285,7 @@ def test_an_interrupt_at_any_line_loses_nothing(pinned, room):
             pool.trim()
             break
         except KeyboardInterrupt:
-            pass
+            target += 3
         finally:
             sys.settrace(tracer)
         user.check()
@@ -293,7 +294,7 @@ def test_an_interrupt_at_any_line_loses_nothing(pinned, room):
         pool.validate()
         user.check()
         assert pool.backing.slabs == set(pool.slabs.values())
-    assert line > 100
+    assert target > 100
 
 
 def test_a_move_that_fails_leaves_the_block_where_it_was(monkeypatch):
@@ -422,7 +423,7 @@ def test_whole_buffers_of_changing_sizes_are_snug_and_mostly_reused():
         block = pool.take(size)
         assert block.has_slab and block.offset == 0 and block.slab.size <= 1.51 * size
         pool.give(block)
-    assert pool.driver_allocations < 100 and pool.peak_reserved <= 4.3 * pool.peak_requested
+    assert pool.driver_allocations < 150 and pool.peak_reserved <= 3.2 * pool.peak_requested
 
 
 @pytest.mark.parametrize("whole", [False, True])

@@ -14,7 +14,7 @@ from collections import OrderedDict, deque
 from memruntime.allocators.blocks import Slab
 
 HEADROOM = 1.125
-LOOP_HEADROOM = 4
+LOOP_HEADROOM = 3
 GRACE_BYTES = 1 << 20
 REMEMBERED_SIZES = 64
 

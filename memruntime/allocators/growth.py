@@ -17,10 +17,10 @@ from memruntime.allocators.loops import REMEMBERED, LoopWatch
 from memruntime.allocators.moving import SHARED_SLAB, WORTH, MovingPool
 
 SLACK = 1.02
-SLACK_PER_LAP = 0.015
+SLACK_PER_LAP = 0.0125
 ROOMY_LAP = 3  # from this one on, a loop's new slabs have room to spare
 LAST_LAP = 7  # from this one on, blocks only move into new slabs
-HUGE_SHARE = 7  # a block is huge if this many make the peak
+HUGE_SHARE = 8  # a block is huge if this many make the peak
 CREEP = 32  # a size that has just outgrown a slab gets this share on top
 
 # What moves and swaps may cost.

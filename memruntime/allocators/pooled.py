@@ -32,7 +32,6 @@ from memruntime.allocators.moving import SHARED_SLAB
 from memruntime.allocators.pool import round_up
 from memruntime.errors import OutOfMemoryError
 
-FIXED_SPREAD = 16  # a fixed block pins at most this many times its size, or a shared slab
 MANY_SIZES = 32
 SPARE_BYTES = 2 << 20
 _EMPTIES_SOUGHT = 64
@@ -60,10 +59,15 @@ class PooledPool(GrowingPool):
     def _heaps(self) -> list[Heap]:
         return [self._movable, *self._fixed.values()]
 
+    @property
+    def _fixed_spread(self) -> int:
+        """A fixed block pins at most this many times its size, or a shared slab."""
+        return 16 if self.budget.limit is None else 4
+
     def _fixed_heap(self, size: int) -> Heap:
         bound = SHARED_SLAB
         while size > bound:
-            bound *= FIXED_SPREAD
+            bound *= self._fixed_spread
         return self._fixed.get(bound) or self._fixed.setdefault(bound, Heap(FIXED))
 
     def _place(self, block: Block, in_need: bool = False) -> None:
@@ -134,7 +138,7 @@ class PooledPool(GrowingPool):
         """From another heap, so that a loop over several of them does not trade slabs for ever."""
         largest = self.max_slab
         if heap is not self._movable:
-            largest = FIXED_SPREAD * size if size > SHARED_SLAB else SHARED_SLAB
+            largest = self._fixed_spread * size if size > SHARED_SLAB else SHARED_SLAB
         fitting = [
             (slab, other)
             for other in self._heaps
