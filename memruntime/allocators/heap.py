@@ -6,13 +6,15 @@ from bisect import bisect_left, insort
 from collections.abc import Iterable, Iterator
 from operator import attrgetter
 
-from memruntime.allocators.blocks import SLAB_SPACING, Block, Placement, Slab
+from memruntime.allocators.blocks import Block, Placement, Slab
+
+Hole = tuple[int, Slab]  # its address, and where it is
 
 
 class Heap:
     """Only the distinct sizes are kept sorted, so the cost does not grow with the number of holes.
 
-    A size stays listed after its last hole is gone, since it tends to come back.
+    A size stays listed for a while after its last hole is gone, since it tends to come back.
     """
 
     def __init__(self, placement: Placement) -> None:
@@ -20,24 +22,35 @@ class Heap:
         self.blocks: dict[Slab, dict[Block, None]] = {}
         self.empty: dict[Slab, None] = {}
         self.size_at: dict[int, int] = {}  # of each hole, by its address
+        self.held = self.used = self.peak_held = self.peak_used = 0
+        self.turnover = 0  # the bytes of all blocks that have left
         self._start_before: dict[int, int] = {}
         self._by_size: dict[int, dict[int, Slab]] = {}
         self._sizes: list[int] = []
 
-    def add(self, slab: Slab, blocks: Iterable[Block] = ()) -> None:
+    def add(self, slab: Slab, blocks: Iterable[Block] = ()) -> Hole:
         self.blocks[slab] = dict.fromkeys(blocks)
         slab.placement = self.placement
         slab.used = sum(block.size for block in self.blocks[slab])
+        self.used += slab.used
+        self.held += slab.size
+        self.peak_held = max(self.peak_held, self.held)
         if not slab.used:
             self.empty[slab] = None
         for start, size in self.gaps(slab):
             self.open(slab, start, size)
+        return slab.address, slab
 
     def remove(self, slab: Slab) -> None:
         for start, _ in self.gaps(slab):
             self.close(start)
         del self.blocks[slab]
         self.empty.pop(slab, None)
+        self.used -= slab.used
+        self.held -= slab.size
+
+    def reset_peaks(self) -> None:
+        self.peak_held, self.peak_used = self.held, self.used
 
     def in_order(self, slab: Slab) -> list[Block]:
         return sorted(self.blocks[slab], key=attrgetter("offset"))
@@ -52,7 +65,14 @@ class Heap:
         if slab.size > end:
             yield slab.address + end, slab.size - end
 
-    def best_fit(self, size: int, step: int = 0) -> tuple[int, Slab] | None:
+    def holes_beside(self, blocks: Iterable[Block]) -> dict[int, int]:
+        starts: list[int] = []
+        for block in blocks:
+            address = block.slab.address + block.offset
+            starts += self._start_before.get(address, 0), address + block.size
+        return {start: self.size_at[start] for start in starts if start in self.size_at}
+
+    def best_fit(self, size: int, step: int = 0) -> Hole | None:
         """The smallest hole that holds `size` bytes at an offset that is a multiple of `step`."""
         sizes = self._sizes
         index = bisect_left(sizes, size)
@@ -63,19 +83,62 @@ class Heap:
                 continue
             start, slab = hole = holes.popitem()  # `reversed` would pass every deleted entry
             holes[start] = slab
-            if not step or -(start % SLAB_SPACING) % step + size <= sizes[index]:
+            if not step or (slab.address - start) % step + size <= sizes[index]:
                 return hole
             index += 1
         return None
 
     def occupy(self, block: Block, start: int) -> None:
         """Take a block's range out of the hole at `start`."""
-        slab = block.slab
+        slab, size = block.slab, block.size
         if not slab.used:
             del self.empty[slab]
-        slab.used += block.size
         self.blocks[slab][block] = None
-        self.carve(slab, start, slab.address + block.offset, block.size)
+        slab.used += size
+        self.used += size
+        if self.used > self.peak_used:
+            self.peak_used = self.used
+        self.carve(slab, start, slab.address + block.offset, size)
+
+    def place(self, block: Block, huge: int) -> bool:
+        """`best_fit` and `occupy` in one. It declines to cut an empty slab into two huge parts."""
+        size, sizes, by_size = block.size, self._sizes, self._by_size
+        index = bisect_left(sizes, size)
+        while index < len(sizes):
+            room = sizes[index]
+            if holes := by_size[room]:
+                break
+            del by_size[room], sizes[index]
+        else:
+            return False
+        start, slab = holes.popitem()
+        if not slab.used:
+            if size > huge < room - size:
+                holes[start] = slab
+                return False
+            del self.empty[slab]
+        block.slab, block.offset = slab, start - slab.address
+        self.blocks[slab][block] = None
+        slab.used += size
+        used = self.used = self.used + size
+        if used > self.peak_used:
+            self.peak_used = used
+        del self.size_at[start]
+        if room > size:
+            self.open(slab, start + size, room - size)
+        else:
+            del self._start_before[start + size]
+        return True
+
+    def vacate(self, block: Block, slab: Slab, offset: int) -> None:
+        size = block.size
+        del self.blocks[slab][block]
+        slab.used -= size
+        self.used -= size
+        self.turnover += size
+        if not slab.used:
+            self.empty[slab] = None
+        self.merge(slab, slab.address + offset, size)
 
     def carve(self, slab: Slab, start: int, address: int, size: int) -> None:
         rest = start + self.close(start) - address - size
@@ -84,25 +147,22 @@ class Heap:
         if rest:
             self.open(slab, address + size, rest)
 
-    def vacate(self, block: Block) -> None:
-        slab, size = block.slab, block.size
-        del self.blocks[slab][block]
-        slab.used -= size
-        if not slab.used:
-            self.empty[slab] = None
-        start = slab.address + block.offset
-        if start + size in self.size_at:
-            size += self.close(start + size)
-        if start in self._start_before:
-            start = self._start_before[start]
-            size += self.close(start)
-        self.open(slab, start, size)
+    def merge(self, slab: Slab, start: int, size: int) -> None:
+        """Free a range. `open` overwrites what the neighbours have at the far ends."""
+        end = start + size
+        if after := self.size_at.pop(end, 0):
+            del self._by_size[after][end]
+        if before := self._start_before.pop(start, 0):
+            del self._by_size[start - before][before]
+            start = before
+        self.open(slab, start, end + after - start)
 
     def open(self, slab: Slab, start: int, size: int) -> None:
         self.size_at[start] = size
         self._start_before[start + size] = start
-        if size in self._by_size:
-            self._by_size[size][start] = slab
+        holes = self._by_size.get(size)
+        if holes is not None:
+            holes[start] = slab
             return
         if len(self._sizes) > 2 * len(self.size_at) + 256:
             self._by_size = {size: holes for size, holes in self._by_size.items() if holes}

@@ -7,6 +7,9 @@ whoever next holds the lock settles it. A request for exactly what was just free
 those, mostly without the lock. Any other request first settles everything. So the live bytes can
 reach a new peak only under the lock, and the fast path has no books to keep.
 
+Settling a small block only makes its range a spare, for the next request that rounds to the same
+size. The policy hears of spares before it places a large block, grows, or is looked at.
+
 The truth is `slabs`, `live` and each block's place, and each changes in one line. After an
 interrupt, everything else is derived from them again.
 """
@@ -15,7 +18,7 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, TypeVar
@@ -40,8 +43,7 @@ from memruntime.locking import locked
 Rescue = Callable[[Callable[[], Block], int], Block]
 T = TypeVar("T")
 
-_TWINS_SOUGHT = 4
-_LARGEST_TWIN = 256 << 10  # larger blocks waste less if they are merged and placed anew
+_LARGEST_SPARE = 64 << 10  # larger blocks waste less if they are merged and placed anew
 _NO_SLAB = Slab(0)
 
 
@@ -53,6 +55,12 @@ class Pool:
     """`rescue(retry, nbytes)` is called, outside the lock, when a request cannot be met."""
 
     kind = "naive"
+    # With over 30 names in an instance's dict, CPython reads every one of them more slowly.
+    __slots__ = (
+        *("__dict__", "__weakref__", "allocations", "alignment", "guard", "live", "lock"),
+        *("max_slab", "peak_requested", "requested", "_busy", "_caching", "_damaged", "_pinned"),
+        *("_recent", "_refusal", "_returned", "_spares", "_splits"),
+    )
 
     def __init__(
         self,
@@ -81,9 +89,11 @@ class Pool:
         self._recent: dict[Key, Block] = {}
         self._returned: deque[Block] = deque()
         self._pinned: deque[Block] = deque()  # freed, but still in use
+        self._spares: defaultdict[int, list[Block]] = defaultdict(list)  # by size; still in `live`
+        self._splits: dict[Slab, dict[Block, None]] = {}  # the slabs that can have spares
         self._caching = False
         self._refusal: str | None = None
-        self._lock = self.budget.lock
+        self.lock = self.budget.lock
         self._busy = False  # the lock's owner is in the middle of a change
         self._damaged = False  # a change was cut short
         self.budget.join(self)
@@ -96,12 +106,12 @@ class Pool:
         block = self._recent.pop(key, None)
         if block is None:
             try:
-                return locked(self._lock, self._serve, key)
+                return locked(self.lock, self._serve, key)
             except OutOfMemoryError:
                 length = key if isinstance(key, int) else key.length
                 if self._rescue is None or length > self.max_slab:
                     raise
-            return self._rescue(partial(locked, self._lock, self._serve, key), length)
+            return self._rescue(partial(locked, self.lock, self._serve, key), length)
         self.allocations += 1
         block.name = None
         return block
@@ -148,14 +158,11 @@ class Pool:
         self._refusal = reason
         self._caching = False
         self._recent = {}
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._busy = True
 
     def reset_peaks(self) -> None:
-        def reset() -> None:
-            self.peak_requested, self.peak_reserved = self.requested, self.reserved
-
-        self._exclusively(reset)
+        self._exclusively(self._reset_peaks)
 
     def contents(self) -> tuple[list[Slab], list[Block]]:
         """The slabs and the live blocks at one moment."""
@@ -164,10 +171,10 @@ class Pool:
             self.settle()
             return list(self.slabs.values()), list(self.live)
 
-        return locked(self._lock, look)
+        return locked(self.lock, look)
 
     def stats(self) -> Stats:
-        return locked(self._lock, self._stats)
+        return locked(self.lock, self._stats)
 
     def validate(self) -> None:
         """Check every invariant, and raise `CorruptionError` for the first that fails."""
@@ -176,9 +183,9 @@ class Pool:
             raise CorruptionError(f"the {self.kind} pool is corrupt: {broken[0]}")
 
     def _stats(self) -> Stats:
-        slabs, live = self.contents()
-        if self.backing.lingering:
-            self._exclusively(self.backing.collect, False)
+        self.settle()
+        self._exclusively(self.backing.collect, False)
+        slabs, live = list(self.slabs.values()), list(self.live)
         blocks = [block for block in live if block.slab.address]
         requested = sum(block.charged for block in blocks)
         occupied = sum(block.size for block in blocks)
@@ -211,46 +218,45 @@ class Pool:
         if self._caching:
             return
         try:  # as `locked`, but it never waits
-            if self._lock.acquire(blocking=False):
+            if self.lock.acquire(blocking=False):
                 self.settle()
         finally:
             try:  # noqa: SIM105
-                self._lock.release()
+                self.lock.release()
             except RuntimeError:
                 pass
 
     def _serve(self, key: Key) -> Block:
-        """The lock is held. This is `_exclusively` written out, as sizes that change all come here."""
+        """The lock is held. This is `_change` written out, as all sizes that change come here."""
         if self._refusal:
             raise StateError(self._refusal)
-        if self._returned and not self._busy and (twin := self._take_twin(key)):
-            return twin
         if isinstance(key, int):
             charged = length = key
         else:
             charged, length = key.charged, key.length
         size = length + self.guard
         size += -size % self.alignment
-        if not 0 < length <= size <= self.max_slab:
+        if length <= 0 or size > self.max_slab:
             size = self._odd_size(length)
-        block = Block(key, charged, length, _NO_SLAB, 0, size)
-        if self._busy:  # a finaliser inside an allocation: leave the policy's state alone
-            if size:
-                Pool._place(self, block)
-            self.live[block] = None
-            self.requested += charged
-            self.peak_requested = max(self.peak_requested, self.requested)
-            self.allocations += 1
-            return block
+        if self._busy:
+            return self._serve_finaliser(Block(key, charged, length, _NO_SLAB, 0, size))
         try:
             self._busy = True
-            self._settle_frees()
-            if size:
+            small = size <= _LARGEST_SPARE and key is length
+            self._settle_frees(small)
+            if small and (spares := self._spares.get(size)):
+                block = spares.pop()
+                block.key = block.charged = block.length = length
+                block.name = None
+            else:
+                block = Block(key, charged, length, _NO_SLAB, 0, size)
                 try:
-                    self._place(block)
-                except OutOfMemoryError as refusal:
-                    self._place_in_need(block, refusal)
-            self.live[block] = None
+                    if size:
+                        self._place(block)
+                except OutOfMemoryError:
+                    if not self._place_in_need(block):
+                        raise
+                self.live[block] = None
             self.allocations += 1
             self.requested += charged
             if self.requested > self.peak_requested:
@@ -260,11 +266,20 @@ class Pool:
             raise
         except BaseException:  # an interrupt can land between any two lines
             self._damaged = True
-            self.live.pop(block, None)
             self._repair()
             raise
         finally:
             self._busy = False
+
+    def _serve_finaliser(self, block: Block) -> Block:
+        """It runs inside another change, so it gets a slab of its own behind the policy's back."""
+        if block.size:
+            Pool._place(self, block)
+        self.live[block] = None
+        self.allocations += 1
+        self.requested += block.charged
+        self.peak_requested = max(self.peak_requested, self.requested)
+        return block
 
     def _odd_size(self, length: int) -> int:
         if length < 0:
@@ -276,25 +291,9 @@ class Pool:
             )
         return length and self.max_slab
 
-    def _take_twin(self, key: Key) -> Block | None:
-        """`_recent` holds one block of each size. Any more of that size are among the returned."""
-        returned = self._returned
-        for _ in range(_TWINS_SOUGHT if self._caching else 0):
-            if not returned:
-                break
-            if returned[-1].key == key and returned[-1].size <= _LARGEST_TWIN:
-                block = returned.pop()
-                if block.key == key:  # unless another thread has just freed one
-                    self.allocations += 1
-                    block.name = None
-                    return block
-                returned.append(block)
-            returned.rotate()
-        return None
-
     def _exclusively(self, change: Callable[..., T], *arguments: Any) -> T | None:
         """Settle the frees and then run `change`. Does nothing from inside another change."""
-        return locked(self._lock, self._change, change, arguments)
+        return locked(self.lock, self._change, change, arguments)
 
     def _change(self, change: Callable[..., T], arguments: tuple[Any, ...]) -> T | None:
         if self._busy:
@@ -316,46 +315,61 @@ class Pool:
         self._rebuild()
         self._damaged = False
 
-    def _settle_frees(self) -> None:
+    def _settle_frees(self, keep_spares: bool = False) -> None:
         if self._damaged:
             self._repair()
-        recent, returned, live = self._recent, self._returned, self.live
+        recent, returned = self._recent, self._returned
         if self._pinned:
             for _ in range(len(self._pinned)):
                 (self._pinned if self._pinned[0].pins else returned).append(self._pinned.popleft())
-        while recent:
+        while recent or returned:
             try:
-                returned.append(recent.popitem()[1])
+                block = recent.popitem()[1] if recent else returned.popleft()
             except KeyError:  # another thread took the last one
-                break
-        while returned:
-            del live[(block := returned.popleft())]
+                continue
             self.requested -= block.charged
+            if keep_spares and block.size <= _LARGEST_SPARE and block.slab in self._splits:
+                self._spares[block.size].append(block)
+                continue
+            del self.live[block]
             if block.slab.address:
                 self._vacate(block)
             elif block.size:
                 self.stranded.remove(block)
+        if not keep_spares and self._spares:
+            self._vacate_spares()
 
-    def _place_in_need(self, block: Block, refusal: OutOfMemoryError) -> None:
+    def _vacate_spares(self) -> None:
+        for spares in self._spares.values():
+            while spares:
+                del self.live[(block := spares.pop())]
+                self._vacate(block)
+        self._spares.clear()
+
+    def _place_in_need(self, block: Block) -> bool:
         """Drop every cache of the budget's pools, and then move blocks, until the request fits."""
 
         def placed() -> bool:
             if block.slab is _NO_SLAB:
                 try:
-                    self._place(block)
+                    self._place(block, True)
                 except OutOfMemoryError:
                     return False
             return True
 
+        self._vacate_spares()
+        pools, limit = self.budget.pools, self.budget.limit
+        for pool in pools:
+            pool.settle()
+        if limit is not None and sum(pool.requested for pool in pools) + block.length > limit:
+            return False
         for move in (False, True):
-            for pool in self.budget.pools:
-                if pool is not self and block.slab is _NO_SLAB:
+            for pool in pools:
+                if pool is not self and not placed():
                     pool.shrink(placed, move)
-            if block.slab is _NO_SLAB:
-                self._shrink(placed, move)
-            if placed():
-                return
-        raise refusal
+            if not placed():
+                self._shrink(placed, move, block)
+        return placed()
 
     def _acquire(self, size: int, placement: Placement, image: Hashable | None = None) -> Slab:
         backing, budget, address = self.backing, self.budget, next(self._addresses)
@@ -398,8 +412,8 @@ class Pool:
 
     # What a policy overrides.
 
-    def _place(self, block: Block) -> None:
-        """Set the block's slab and offset."""
+    def _place(self, block: Block, in_need: bool = False) -> None:
+        """Set the block's slab and offset. `in_need`, take no more than it must have."""
         key = block.key
         if isinstance(key, int):
             block.slab = self._acquire_for(block, MOVABLE)
@@ -416,13 +430,16 @@ class Pool:
         block.key = Request(block.charged, block.length, None, WHOLE)  # as the warm path sees it
         block.slab.placement = WHOLE
 
+    def _reset_peaks(self) -> None:
+        self.peak_requested, self.peak_reserved = self.requested, self.reserved
+
     def _drop_idle(self) -> None:
         pass
 
     def _compact(self) -> None:
         pass
 
-    def _shrink(self, enough: Callable[[], bool], move: bool) -> None:
+    def _shrink(self, enough: Callable[[], bool], move: bool, wanted: Block | None = None) -> None:
         self._drop_idle()
 
     def _restore(self) -> None:
@@ -430,6 +447,9 @@ class Pool:
 
     def _rebuild(self) -> None:
         """Derive all other state from `live` and `slabs`, and release the slabs with no block."""
+        for spare in itertools.chain(*self._spares.values()):
+            self.live.pop(spare, None)
+        self._spares.clear()
         slabs = list(self.slabs.items())  # first, since a finaliser may add a slab and its block
         blocks = list(self.live)
         self.stranded[:] = [block for block in blocks if block.size and not block.slab.address]
