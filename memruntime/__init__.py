@@ -12,6 +12,8 @@ from memruntime.errors import (
     ArgumentTypeError,
     AxisError,
     BuildError,
+    CaptureError,
+    OutOfRangeError,
     CorruptionError,
     DeviceError,
     DTypeError,
@@ -27,9 +29,10 @@ from memruntime.errors import (
 from memruntime.layout.layout import Layout
 from memruntime.layout.scopes import SCOPES, TEXTURE_SCOPES
 from memruntime.manager import LeakWarning, MemoryManager, default_manager
-from memruntime.storage.allocator import Allocator
-from memruntime.storage.storage import Storage
-from memruntime.tensor import BufferView, Tensor, TextureView
+from memruntime.allocator import Allocator
+from memruntime.tensor import BufferView, Storage, Tensor, TextureView
+from memruntime.transfer.asynchronous import copy_async
+from memruntime.transfer.handle import Transfer
 from memruntime.transfer.copying import copy
 
 if TYPE_CHECKING:
@@ -38,7 +41,7 @@ if TYPE_CHECKING:
     from memruntime.kernels.context import KernelContext
     from memruntime.kernels.graph.compiled import CompiledGraph
     from memruntime.kernels.graph.graph import Graph
-    from memruntime.kernels.graph.pending import PendingRun
+    from memruntime.kernels.graph.compiled import PendingRun
     from memruntime.kernels.ops.cast import cast
     from memruntime.kernels.ops.concat import concat
     from memruntime.kernels.ops.packing import pack, unpack
@@ -53,7 +56,7 @@ _LAZY = {
     "Graph": "memruntime.kernels.graph.graph",
     "Kernel": "memruntime.kernels.protocol",
     "KernelContext": "memruntime.kernels.context",
-    "PendingRun": "memruntime.kernels.graph.pending",
+    "PendingRun": "memruntime.kernels.graph.compiled",
     "Program": "memruntime.launch.program",
     "Requirements": "memruntime.kernels.protocol",
     "cast": "memruntime.kernels.ops.cast",
@@ -74,6 +77,10 @@ __all__ = [
     "Batch",
     "BufferView",
     "BuildError",
+    "CaptureError",
+    "OutOfRangeError",
+    "Transfer",
+    "copy_async",
     "CompiledGraph",
     "CorruptionError",
     "DTypeError",

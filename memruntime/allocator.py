@@ -33,6 +33,7 @@ class Allocator(Heap):
     def __init__(self, runtime: Runtime, kind: str) -> None:
         super().__init__(runtime, kind)
         self.programs: dict[Any, Any] = {}  # that kernel classes have asked for
+        self.known_calls: dict[Any, Any] = {}  # of kernel classes
         for observer in observers:
             observer(self)
 

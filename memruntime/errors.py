@@ -25,6 +25,10 @@ class ScopeError(ArgumentTypeError, ArgumentError):
     """A tensor's scope does not suit the kernel parameter that it is passed for."""
 
 
+class OutOfRangeError(ArgumentError, OverflowError):
+    """A Python number does not fit the dtype."""
+
+
 class IndexingError(Error, IndexError):
     """An index is out of range, or of a kind that cannot give a view."""
 
@@ -51,6 +55,10 @@ class KernelNameError(Error, AttributeError):
 
 class ExportError(Error, BufferError):
     """Memory cannot be shared in the way that was asked."""
+
+
+class CaptureError(Error, RuntimeError):
+    """A captured function does something that a replay could not repeat."""
 
 
 class CorruptionError(Error, RuntimeError):

@@ -1,4 +1,4 @@
-"""Building OpenCL source, and launching the library's own kernels."""
+"""Building OpenCL source."""
 
 from __future__ import annotations
 
@@ -22,11 +22,6 @@ _COMPILER_REMEDY = (
     "install a newer driver, such as PoCL (`apt install pocl-opencl-icd`, or "
     "`conda install -c conda-forge pocl`), and binutils"
 )
-
-# Done here, since drivers disagree on how to quote an include path.
-_INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
-_HERE = Path(__file__).parent
-
 
 SIGNATURES = "-cl-kernel-arg-info"
 WRITES_3D = "cl_khr_3d_image_writes"
@@ -135,61 +130,3 @@ def _attempt(
             log = program.get_build_info(device, cl.program_build_info.LOG).strip()
         return program, log or str(error)
     return program, None
-
-
-class Kernels:
-    """`cl.Kernel`s of one function. Each launch borrows one, as arguments are not thread-safe."""
-
-    def __init__(self, program: Any, name: str) -> None:
-        self._program = program
-        self._name = name
-        self.idle: list[Any] = []
-
-    def borrow(self) -> Any:
-        try:
-            return self.idle.pop()
-        except IndexError:
-            return cl.Kernel(self._program, self._name)
-
-    def launch(
-        self,
-        queue: cl.CommandQueue,
-        global_size: tuple[int, ...],
-        local_size: tuple[int, ...] | None,
-        memories: Sequence[Any],
-        packed: bytes,
-    ) -> cl.Event:
-        """Run a built-in kernel. These take memory objects, and then one struct by value."""
-        kernel = self.borrow()
-        for index, memory in enumerate(memories):
-            kernel.set_arg(index, memory)
-        driver.set_bytes(kernel, len(memories), packed)
-        event: cl.Event = driver.launch(queue, kernel, global_size, local_size)
-        self.idle.append(kernel)
-        return event
-
-
-class Builtins:
-    """The library's `.cl` files, each built at first use for each set of options."""
-
-    def __init__(self, context: cl.Context, device: cl.Device) -> None:
-        self._context = context
-        self._device = device
-        self._programs: dict[tuple[Path, str], Any] = {}
-        self._kernels: dict[tuple[Path, str, str], Kernels] = {}
-
-    def get(self, file: Path, name: str, options: str = "") -> Kernels:
-        kernels = self._kernels.get((file, name, options))
-        if kernels is None:
-            if (file, options) not in self._programs:
-                source = _INCLUDE.sub(lambda name: _read(_HERE / name[1]), _read(file))
-                self._programs[file, options] = build(
-                    self._context, self._device, source, f"-w {options}"
-                )
-            kernels = Kernels(self._programs[file, options], name)
-            self._kernels[file, name, options] = kernels
-        return kernels
-
-
-def _read(file: Path) -> str:
-    return file.read_text(encoding="utf-8")

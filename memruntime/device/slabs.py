@@ -95,7 +95,7 @@ class ImageSlab(DeviceSlab):
 class BufferSlab(DeviceSlab):
     """A buffer. A `foreign` one is the caller's own, who may have sub-buffers of it."""
 
-    __slots__ = ("_blocks", "_images", "_maker", "_parts", "buffer", "foreign", "host", "in_parts")
+    __slots__ = ("_blocks", "_images", "_maker", "_parts", "buffer", "foreign", "host", "in_parts", "lent")
 
     def __init__(
         self, maker: Maker, size: int, buffer: Any, host: Array | None = None, foreign: bool = False
@@ -106,7 +106,7 @@ class BufferSlab(DeviceSlab):
         self.host = host
         self.foreign = foreign
         # Commands take each block's own buffer: the slab has many, or another queue may use one.
-        self.in_parts = False
+        self.in_parts = self.lent = False
         self._forget()
 
     def place(self, block: Block) -> tuple[Any, int]:
@@ -146,6 +146,7 @@ class BufferSlab(DeviceSlab):
         handle = self.handle(block, offset, nbytes)
         if handle is not None and handle is not self.buffer:
             self.use_in_parts()
+            self.lent = self.in_parts
             if not self._maker.sub_buffers.may_overlap:
                 self._parts.lend(block.offset + offset, borrower)
         return handle

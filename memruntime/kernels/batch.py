@@ -8,20 +8,20 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import DTypeLike
 
+from memruntime.allocator import Allocator
 from memruntime.allocators.pool import round_up
 from memruntime.errors import ArgumentError, ArgumentTypeError, IndexingError
-from memruntime.host.arrays import as_raw, as_source
-from memruntime.kernels.ops.dispatch import translated
+from memruntime.host import arrays
+from memruntime.host.arrays import as_source
 from memruntime.layout.dtypes import BYTE, Array
 from memruntime.layout.layout import Layout, layout_of
 from memruntime.layout.scopes import GLOBAL
 from memruntime.layout.strides import ShapeLike
 from memruntime.manager import MemoryManager, default_manager
-from memruntime.storage.allocator import Allocator
-from memruntime.storage.storage import BUFFER, READ, REPLACE, Access, Storage
-from memruntime.tensor import Tensor
-from memruntime.transfer.copying import _check, _native
-from memruntime.transfer.link import Link
+from memruntime.storage.shortage import host_array
+from memruntime.storage.storage import View
+from memruntime.tensor import Storage, Tensor
+from memruntime.transfer import copying
 
 
 class Batch(Sequence[Tensor]):
@@ -65,51 +65,29 @@ class Batch(Sequence[Tensor]):
     def copy_from(self, sources: Iterable[Any]) -> Batch:
         """Take one host array or tensor for each sample. Host arrays go in one transfer."""
         checked = checked_samples(self.layout, sources)
-        if all(isinstance(source, np.ndarray) for source in checked):
-            self._send(self.storage.allocator.runtime.link, checked)
-        else:
-            checked = [self._apart(source) for source in checked]
-            for sample, source in zip(self, checked, strict=True):
-                sample.copy_from(source)
+        send(self.as_bytes(), self.layout, [self._apart(source) for source in checked])
         return self
 
     def numpy(self) -> list[Array]:
         """New arrays, from one transfer."""
-        return self._receive(self.storage.allocator.runtime.link)
+        return unpacked(copying.to_numpy(self.as_bytes()), self.layout)
+
+    def as_bytes(self) -> Tensor:
+        """All of its Storage that the samples span."""
+        return self.storage.view(max((layout.stop for layout in self.layout), default=0), BYTE)
 
     def _apart(self, source: Any) -> Any:
         """A source that writing the samples cannot change."""
-        is_ours = isinstance(source, Tensor) and source.storage._shares_memory_with(self.storage)
-        return source.copy(GLOBAL) if is_ours else source
+        runtime, replicas = self.storage.allocator.runtime, self.storage.replicas
+        if not isinstance(source, Tensor):
+            return source.copy() if replicas is not None and replicas.may_hold(source) else source
+        whole = View(self.storage, layout_of(self.storage.nbytes, BYTE))
+        ours = source.storage.allocator.runtime is runtime
+        overlaps = runtime.may_overlap(source, whole) if ours else bool(replicas or source.storage.replicas)
+        return source.copy(GLOBAL) if overlaps else source
 
-    def _bytes(self) -> Tensor:
-        return self.storage.view(max((layout.stop for layout in self.layout), default=0), BYTE)
-
-    def _send(self, link: Link, arrays: Sequence[Array]) -> None:
-        whole = self._bytes()
-        if not whole.size:
-            return
-        with translated, Access(whole, REPLACE, BUFFER) as access:
-            pairs = [pair for pair in zip(self.layout, arrays, strict=True) if pair[0].size]
-            if len(pairs) == 1 or access.block.slab.memory.host is not None:
-                for layout, array in pairs:
-                    link.write(access.block, layout.offset, as_raw(array))
-            else:
-                packed = link.result(whole.shape, BYTE, whole.nbytes)
-                for layout, array in pairs:
-                    as_raw(_within(packed, layout))[...] = as_raw(array)
-                link.write(access.block, 0, packed)
-        self.storage.allocator.device.traffic.uploaded_bytes += sum(a.nbytes for a in arrays)
-
-    def _receive(self, link: Link) -> list[Array]:
-        whole = self._bytes()
-        packed = link.result(whole.shape, BYTE, whole.nbytes)
-        if whole.size:
-            with translated, Access(whole, READ, BUFFER) as access:
-                link.read(access.block, 0, packed)
-        arrays = [_within(packed, layout) for layout in self.layout]
-        self.storage.allocator.device.traffic.downloaded_bytes += sum(a.nbytes for a in arrays)
-        return arrays
+    def __contains__(self, value: object) -> bool:
+        return any(value is sample for sample in self._samples)
 
     @overload
     def __getitem__(self, index: int) -> Tensor: ...
@@ -165,7 +143,7 @@ def end_to_end(allocator: Allocator, dense: Iterable[Layout]) -> tuple[list[Layo
     """The layouts at offsets where kernels can take them in place, and the bytes that they span."""
     placed, stop = [], 0
     for layout in dense:
-        start = round_up(stop, allocator.device.memory.block_alignment)
+        start = round_up(stop, allocator.device.memory.alignment)
         placed.append(layout.derive(layout.shape, layout.strides, start))
         stop = start + layout.nbytes
     return placed, stop
@@ -187,14 +165,14 @@ def allocate(allocator: Allocator, spec: Spec) -> Operand:
 
 
 def checked_source(layout: Layout, source: Any) -> Any:
-    """A tensor, or a host array in native byte order, that can be copied to `layout`."""
+    """A tensor or a host array that can be copied to `layout`."""
     if isinstance(source, Tensor):
-        source.storage._check_usable()
-        _check(layout, source.layout, flat=False)
+        source.storage.check_usable()
+        copying.check(layout, source.layout)
         return source
     array = as_source(source, layout.dtype)
-    _check(layout, array, flat=False)
-    return _native(array, layout.dtype)
+    copying.check(layout, array)
+    return array
 
 
 def checked_samples(wanted: Sequence[Layout], sources: Iterable[Any]) -> list[Any]:
@@ -206,5 +184,27 @@ def checked_samples(wanted: Sequence[Layout], sources: Iterable[Any]) -> list[An
     return list(map(checked_source, wanted, given))
 
 
-def _within(packed: Array, layout: Layout) -> Array:
-    return np.ndarray(layout.shape, layout.dtype, packed, layout.offset if layout.size else 0)
+def send(whole: View, placed: Sequence[Layout], sources: list[Any]) -> None:
+    """Copy to the samples within `whole`: packed into one transfer, unless memory is shared."""
+    runtime = whole.storage.allocator.runtime
+    on_host = all(isinstance(source, np.ndarray) for source in sources)
+    recording = runtime.recorders and runtime.recorder()
+    if on_host and len(sources) > 1 and not (runtime.device.paths.shared_memory or recording):
+        copying.copy(whole, packed(whole, placed, sources))
+        return
+    for layout, source in zip(placed, sources, strict=True):
+        offset = whole.layout.offset + layout.offset
+        if layout.size:
+            copying.copy(View(whole.storage, layout_of(layout.shape, layout.dtype).at(offset)), source)
+
+
+def packed(whole: View, placed: Sequence[Layout], sources: list[Array]) -> Array:
+    runtime, nbytes = whole.storage.allocator.runtime, whole.layout.nbytes
+    data = host_array(runtime, (nbytes,), BYTE, nbytes >= runtime.device.paths.pooled_bytes)
+    for sample, source in zip(unpacked(data, placed), sources, strict=True):
+        arrays.assign(sample, source)
+    return data
+
+
+def unpacked(data: Array, placed: Sequence[Layout]) -> list[Array]:
+    return [np.ndarray(each.shape, each.dtype, data, each.offset if each.size else 0) for each in placed]

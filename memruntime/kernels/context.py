@@ -2,53 +2,53 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from collections import defaultdict
+from collections.abc import Sequence
 
 from numpy.typing import DTypeLike
 
+from memruntime.allocator import Allocator
 from memruntime.allocators.pool import round_up
 from memruntime.errors import ArgumentError
-from memruntime.layout.layout import layout_of
+from memruntime.launch.program import Program
+from memruntime.layout.layout import Layout, layout_of
 from memruntime.layout.scopes import GLOBAL
 from memruntime.layout.strides import ShapeLike
 from memruntime.manager import MemoryManager
-from memruntime.storage.allocator import Allocator
 from memruntime.tensor import Tensor
 
-if TYPE_CHECKING:
-    from memruntime.kernels.shortcuts import Repeat
-    from memruntime.launch.program import Program
-
-_programs: weakref.WeakKeyDictionary[Allocator, dict[object, Program]] = weakref.WeakKeyDictionary()
+_PROGRAMS_KEPT = 1024
 
 
 class KernelContext:
-    __slots__ = ("_allocator", "_operands", "_recorded", "_repeat", "_scratch", "_taken")
+    __slots__ = ("_scratch", "_taken", "_unused", "allocator")
 
     def __init__(self, allocator: Allocator, scratch: Sequence[Tensor] = ()) -> None:
-        self._allocator = allocator
+        self.allocator = allocator
         self._scratch = scratch
         self._taken: dict[int, int] = {}  # the bytes that this run has from each piece
-        # Where built-in kernels note their launches for a graph. Any other command makes it None.
-        self._recorded: list[Callable[[], object]] | None = None
-        # The first input and output of a direct call, and what does all of its run once more.
-        self._operands: tuple[object, object] | None = None
-        self._repeat: Repeat | None = None
+        self._unused: dict[Layout, list[int]] | None = None
 
     @property
     def manager(self) -> MemoryManager:
-        return MemoryManager._of(self._allocator.runtime)
+        runtime = self.allocator.runtime
+        manager: MemoryManager = runtime.services.manager(runtime)
+        return manager
 
-    def compile(self, source: str, options: str | Sequence[str] = ()) -> Program:
+    def compile(
+        self, source: str, options: str | Sequence[str] = (), *, larger_images: bool = False
+    ) -> Program:
         """As `manager.compile`, but each source is built only once."""
-        key = source, options if isinstance(options, str) else tuple(options)
+        programs = self.allocator.programs
+        key = source, options if isinstance(options, str) else tuple(options), larger_images
         try:
-            return _programs[self._allocator][key]
+            program: Program = programs[key]
         except (KeyError, TypeError):
-            program = self.manager.compile(source, options)
-            return _programs.setdefault(self._allocator, {}).setdefault(key, program)
+            program = self.manager.compile(source, options, larger_images=larger_images)
+            if len(programs) >= _PROGRAMS_KEPT:
+                programs.clear()
+            programs[key] = program
+        return program
 
     def scratch(
         self,
@@ -59,12 +59,16 @@ class KernelContext:
     ) -> Tensor:
         """A tensor that lasts until `run` returns: one that was declared, or part of a buffer."""
         wanted, taken = layout_of(shape, dtype, scope, 0, normalized), self._taken
-        for index, piece in enumerate(self._scratch):
-            if index not in taken and (piece.layout is wanted or piece.layout == wanted):
-                taken[index] = piece.nbytes
-                return piece
+        if self._unused is None:
+            self._unused = defaultdict(list)
+            for index in reversed(range(len(self._scratch))):
+                self._unused[self._scratch[index].layout].append(index)
+        while self._unused[wanted]:
+            if (index := self._unused[wanted].pop()) not in taken:
+                taken[index] = wanted.nbytes
+                return self._scratch[index]
         if not wanted.size:
-            return self._allocator.empty(wanted)
+            return self.allocator.empty(wanted)  # type: ignore[no-any-return]
         fits = []
         for index, piece in enumerate(self._scratch):
             start = round_up(taken.get(index, 0), wanted.dtype.itemsize)

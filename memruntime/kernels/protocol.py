@@ -6,14 +6,15 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
+from memruntime.allocator import Allocator
 from memruntime.errors import ArgumentError, ArgumentTypeError, DTypeError, Error
-from memruntime.kernels import shortcuts
-from memruntime.kernels.batch import Batch, Operand, Spec, allocate, layouts, samples
+from memruntime.kernels import direct, purity
+from memruntime.kernels.batch import Batch, Operand, Spec, allocate, layouts
 from memruntime.kernels.checker import check_kernel
 from memruntime.kernels.context import KernelContext
 from memruntime.layout.dtypes import BYTE
-from memruntime.layout.layout import Layout, is_dense, layout_of, share_bytes
-from memruntime.storage.allocator import Allocator
+from memruntime.layout.layout import Layout, is_dense, layout_of
+from memruntime.storage.storage import View
 from memruntime.tensor import Tensor
 
 
@@ -57,12 +58,13 @@ class Kernel:
     # Promises that the requirements hold for smaller inputs too: see `Graph.upload`.
     takes_any_size: ClassVar[bool] = False
 
-    _repeats = False
+    # Promises that this class's own methods depend only on their arguments, and on the layouts and
+    # attributes they see. Plain code needs no such promise: see `purity`.
+    repeatable: ClassVar[bool] = False
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         if "_checked" not in vars(cls):
             check_kernel(cls)
-            cls._repeats = cls.__module__.startswith("memruntime.kernels.")  # not their subclasses
             cls._checked = True
         return super().__new__(cls)
 
@@ -71,40 +73,94 @@ class Kernel:
 
         Returns the output, or a tuple if there are several.
         """
-        inputs = as_list(inputs)
-        key = None
-        if self._repeats and 0 < len(inputs) <= shortcuts.MOST_INPUTS:
-            key = shortcuts.key_of(self, inputs, args, *kwargs.items())
-            if key and (result := shortcuts.take(key, inputs, out)) is not None:
-                return result
-        given = None if out is None else as_list(out)
-        allocator = _common_allocator(self, inputs, given)
-        context = KernelContext(allocator)
-        needs = requirements_of(self, context, [each.layout for each in inputs], args, kwargs)
-        if given is None:
-            given = outputs = [allocate(allocator, spec) for spec in needs.outputs]
-        else:
-            _check_outputs(self, needs, given)
-            outputs = [
-                each if _is_writable_in_place(each, inputs, given) else allocate(allocator, spec)
-                for each, spec in zip(given, needs.outputs, strict=True)
-            ]
-        scratch = context._scratch = [allocator.empty(layout) for layout in needs.scratch]
-        context._operands = (inputs[0], outputs[0]) if key else None
-        try:
-            self.run(context, outputs, inputs, *args, **kwargs)
-        finally:
-            for piece in scratch:
-                piece.storage.release()
-        if key and context._repeat:
-            shortcuts.remember(allocator, key, context._repeat, inputs, outputs[0])
-        for wanted, written in zip(given, outputs, strict=True):
-            if wanted is not written:
-                wanted.copy_from(written)
-        return given[0] if len(given) == 1 else tuple(given)
+        inputs = [inputs] if isinstance(inputs, View) else as_list(inputs)
+        key = direct.key_of(self, inputs, args, kwargs)
+        if key is None:
+            return _call(self, inputs, out, args, kwargs)
+        allocator = inputs[0].storage.allocator
+        runtime, known = allocator.runtime, allocator.known_calls.get(key)
+        if runtime.recorders and runtime.recorder():
+            return _call(self, inputs, out, args, kwargs)
+        if type(known) is direct.Known and (not known.guards or purity.hold(known.guards, self)):
+            if out is None or _is_apart(out, known.output, inputs):
+                operands = [allocator.empty(known.output) if out is None else out, *inputs]
+                for action, positions, intents, detail in known.commands:
+                    views = operands if positions is None else [operands[at] for at in positions]
+                    runtime.submit(action, views, intents, detail)
+                return operands[0]
+        result = _call(self, inputs, out, args, kwargs)
+        direct.note(allocator, key, self, inputs, lambda each: _call(self, each, None, args, kwargs))
+        return result
+
+    def writes_in_place(self, output: Operand, others: list[Operand]) -> bool:
+        """Whether `run` can be given the caller's `out` itself, beside these other operands."""
+        runtime = output.storage.allocator.runtime
+        return all(map(is_dense, layouts(output.layout))) and not any(
+            runtime.may_overlap(_whole(output), _whole(other)) for other in others
+        )
 
     def __repr__(self) -> str:
         return type(self).__name__
+
+
+def run_checked(
+    kernel: Kernel,
+    context: KernelContext,
+    outputs: list[Any],
+    inputs: list[Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+) -> None:
+    returned: Any = kernel.run(context, outputs[:], inputs[:], *args, **kwargs)
+    for each in () if returned is None else as_list(returned):
+        if isinstance(each, Tensor | Batch) and not any(each.storage is o.storage for o in outputs):
+            raise ArgumentError(
+                f"{kernel}.run returned a tensor that is none of its outputs, which it must fill; "
+                "use outputs[0].copy_from(...)"
+            )
+
+
+def _call(kernel: Kernel, inputs: list[Any], out: Any, args: Any, kwargs: Any) -> Any:
+    given = None if out is None else as_list(out)
+    allocator = _common_allocator(kernel, inputs, given)
+    context = KernelContext(allocator)
+    needs = requirements_of(kernel, context, [each.layout for each in inputs], args, kwargs)
+    if given is None:
+        given = outputs = [allocate(allocator, spec) for spec in needs.outputs]
+    else:
+        _check_outputs(kernel, needs, given)
+        outputs = [
+            each
+            if kernel.writes_in_place(each, [*inputs, *given[:index], *given[index + 1 :]])
+            else allocate(allocator, spec)
+            for index, (each, spec) in enumerate(zip(given, needs.outputs, strict=True))
+        ]
+    scratch = [allocator.empty(layout) for layout in needs.scratch]
+    try:
+        context = KernelContext(allocator, scratch) if scratch else context
+        run_checked(kernel, context, outputs, inputs, args, kwargs)
+    finally:
+        for piece in scratch:
+            piece.storage.release()
+    for wanted, written in zip(given, outputs, strict=True):
+        if wanted is not written:
+            wanted.copy_from(written)
+    return given[0] if len(given) == 1 else tuple(given)
+
+
+def _is_apart(out: Any, layout: Layout, inputs: list[Tensor]) -> bool:
+    """Whether `out` is just like a new output, and in another Storage than the inputs."""
+    if not (isinstance(out, Tensor) and out.layout.form is layout.form and out.layout.offset % 32 == 0):
+        return False
+    storage = out.storage
+    for each in inputs:
+        if each.storage.allocator is not storage.allocator or storage.same_memory(each.storage):
+            return False
+    return True
+
+
+def _whole(operand: Operand) -> View:
+    return operand if isinstance(operand, Tensor) else operand.as_bytes()
 
 
 def as_list(values: Any) -> list[Any]:
@@ -158,8 +214,8 @@ def _common_allocator(kernel: Kernel, inputs: list[Any], outputs: list[Any] | No
     for index, operand in enumerate(inputs if outputs is None else inputs + outputs):
         if isinstance(operand, (Tensor, Batch)):
             storage = operand.storage
-            if storage._block is None:
-                storage._check_usable()
+            if storage.block is None:
+                storage.check_usable()
             first = first or storage.allocator
             if storage.allocator is first or storage.allocator.runtime is first.runtime:
                 continue
@@ -199,13 +255,3 @@ def _form(spec: Spec) -> str:
     return f"a batch of {len(spec)}" if isinstance(spec, tuple) else "a tensor"
 
 
-def _is_writable_in_place(output: Operand, inputs: list[Operand], outputs: list[Operand]) -> bool:
-    storage, written = output.storage, layouts(output.layout)
-    others = inputs + [each for each in outputs if each is not output]
-    return all(map(is_dense, written)) and not any(
-        share_bytes(layout, sample.layout)
-        for other in others
-        if storage._shares_memory_with(other.storage)
-        for sample in samples(other)
-        for layout in written
-    )

@@ -12,6 +12,7 @@ from typing import Any
 import pyopencl as cl
 
 from memruntime.device import compiler, driver
+from memruntime.device.kernels import Kernels
 from memruntime.errors import ArgumentTypeError, KernelNameError, StateError
 from memruntime.launch.cltypes import TypeFinder
 from memruntime.launch.launcher import Launcher
@@ -31,21 +32,22 @@ class _Compiled:
     def __init__(self, context: cl.Context, device: cl.Device, source: str, options: str) -> None:
         headers = f" -I {_quoted(str(Path(cl.__file__).parent / 'cl'))}" * ("<pyopencl-" in source)
         options += headers
+        self._device = device
         self.built = compiler.build_in_full(
             context, device, source, f"{compiler.SIGNATURES} {options}"
         )
         prober = Prober(context, device, source, options, self.built.includes)
         self.text = SourceText(source, options, self.built, prober)
         self._types = TypeFinder(self.text, prober)
-        self._kernels: dict[str, tuple[compiler.Kernels, list[Parameter]]] = {}
+        self._kernels: dict[str, tuple[Kernels, list[Parameter]]] = {}
 
-    def kernel(self, name: str) -> tuple[compiler.Kernels, list[Parameter]]:
+    def kernel(self, name: str) -> tuple[Kernels, list[Parameter]]:
         if name not in self._kernels:
             parameters = [
                 Parameter(name, index, declared, self.text, self._types)
                 for index, declared in enumerate(self.built.signatures[name])
             ]
-            self._kernels[name] = compiler.Kernels(self.built.program, name), parameters
+            self._kernels[name] = Kernels(self.built.program, name, self._device), parameters
         return self._kernels[name]
 
 
@@ -57,12 +59,13 @@ class Program:
         runtime: Runtime,
         source: str,
         options: Options = (),
+        larger_images: bool = False,
         *,
         _compiled: _Compiled | None = None,
     ) -> None:
         device = runtime.device
         device.check_open()
-        self._runtime = runtime
+        self._runtime, self._larger_images = runtime, larger_images
         self._compiled = _compiled or _Compiled(
             device.context, device.cl, *_checked(source, options)
         )
@@ -77,7 +80,7 @@ class Program:
             )
         self._runtime.device.check_open()
         try:
-            launcher = Launcher(self._runtime, *self._compiled.kernel(name), self._compiled.text)
+            launcher = Launcher(self._runtime, *self._compiled.kernel(name), self._compiled.text, self._larger_images)
         except cl.Error as error:
             raise driver.translate(error) from error
         setattr(self, name, launcher)
@@ -107,7 +110,7 @@ class Programs:
         self._runtime = weakref.ref(runtime)
         self._memory = functools.lru_cache(REMEMBERED)(lambda source, options: _Memory())
 
-    def compile(self, source: str, options: Options = ()) -> Program:
+    def compile(self, source: str, options: Options = (), larger_images: bool = False) -> Program:
         runtime = self._runtime()
         if runtime is None:
             raise StateError("the manager is gone; compile with one that is open")
@@ -118,8 +121,8 @@ class Programs:
         compiled, program = memory.compiled, memory.program() if memory.program else None
         if compiled is None or not compiled.built.includes.unchanged():
             compiled = memory.compiled = _Compiled(device.context, device.cl, source, options)
-        if program is None or program._compiled is not compiled:
-            program = Program(runtime, source, options, _compiled=compiled)
+        if program is None or (program._compiled, program._larger_images) != (compiled, larger_images):
+            program = Program(runtime, source, options, larger_images, _compiled=compiled)
             memory.program = weakref.ref(program)
         return program
 

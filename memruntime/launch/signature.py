@@ -44,7 +44,7 @@ class Parameter:
         self.index = index
         self.name, self.type_name, space, access, qualifiers = declared
         self.label = f"parameter {self.name!r} ({self.type_name}) of kernel {kernel}"
-        self.accepted: Layout | None = None  # the last layout that passed `check`
+        self.accepted: object = None  # the last form that passed `check`
         self.wants: type = cl.LocalMemory  # for the kind OTHER
         self.declared_written = self.written = False
         self._kernel, self._text, self._types = kernel, text, types
@@ -130,7 +130,7 @@ class Parameter:
                 f"{self.label} has items of {size} bytes, and shape {layout.shape} of "
                 f"{layout.dtype} is no row of those; use a dtype with the struct's fields"
             )
-        self.accepted = layout
+        self.accepted = layout.form
 
     def refusal(self, value: Any, wanted: str) -> ArgumentTypeError:
         if self.kind == IMAGE and self._type.opaque not in _IMAGE_SCOPES:

@@ -7,6 +7,7 @@ cached by its identity, and a fresh view costs no more than a held one.
 from __future__ import annotations
 
 import functools
+import weakref
 from math import prod
 from typing import Any
 
@@ -21,6 +22,7 @@ from memruntime.layout.strides import Shape, ShapeLike
 
 class Form:
     __slots__ = (
+        "__weakref__",
         "above",
         "below",
         "contiguous",
@@ -58,10 +60,16 @@ class Form:
         return fold(self.shape, self.scope)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Form, (self.shape, self.strides, self.dtype, self.scope, self.normalized)
+        return form_of, (self.shape, self.strides, self.dtype, self.scope, self.normalized)
 
 
-form_of = functools.lru_cache(maxsize=8192)(Form)
+_alive: weakref.WeakValueDictionary[tuple[Any, ...], Form] = weakref.WeakValueDictionary()
+
+
+@functools.lru_cache(maxsize=4096)
+def form_of(shape: Shape, strides: Shape, dtype: DType, scope: str, normalized: bool) -> Form:
+    key = shape, strides, dtype, scope, normalized
+    return _alive.get(key) or _alive.setdefault(key, Form(*key))
 
 
 def dense_form(shape: ShapeLike, dtype: DTypeLike, scope: str, normalized: bool) -> Form:

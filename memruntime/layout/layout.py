@@ -70,6 +70,9 @@ class Layout:
         dtype = self.dtype if dtype is None else dtype
         return placed(form_of(shape, strides, dtype, self.scope, normalized), offset)
 
+    def at(self, offset: int) -> Layout:
+        return placed(self.form, offset)
+
     def dense(self, shape: Shape | None = None) -> Layout:
         """The same elements in C order from offset 0, or those of another shape."""
         shape = self.shape if shape is None else shape

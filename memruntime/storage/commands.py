@@ -25,10 +25,11 @@ class Action:
     """`run` does the work. `moves` says how the first view's bytes count in the traffic.
 
     An action that is one launch also has `bind`, with the same parameters, which sets a kernel's
-    arguments and enqueues nothing. It gives None where the launch needs more than that.
+    arguments and enqueues nothing. It gives None where the launch needs more than that. One that
+    `joins` makes its first view the bytes of the others, which are all dense, end to end.
     """
 
-    __slots__ = ("bind", "moves", "name", "run")
+    __slots__ = ("bind", "joins", "moves", "name", "run")
 
     def __init__(
         self,
@@ -36,11 +37,13 @@ class Action:
         run: Run,
         moves: int = 0,
         bind: Callable[[list[Any], Sequence[Any], Any], Bound | None] | None = None,
+        joins: bool = False,
     ) -> None:
         self.name = name
         self.run = run
         self.moves = moves
         self.bind = bind
+        self.joins = joins
 
 
 class Late:

@@ -22,6 +22,7 @@ from memruntime.device import driver
 from memruntime.device.device import Device
 from memruntime.host import forking
 from memruntime.layout.layout import Layout
+from memruntime.layout.overlap import share_bytes
 from memruntime.locking import locked
 from memruntime.storage.commands import DOWNLOADS, UPLOADS, WRITES, Action, Command
 from memruntime.storage.hostpool import HostPool
@@ -52,6 +53,8 @@ class Recorder(Protocol):
     def add(self, command: Command) -> Any: ...
 
     def storage(self, allocator: Any, nbytes: int, texture: Layout | None) -> Any: ...
+
+    def may_overlap(self, first: View, second: View) -> bool: ...
 
     def refuse(self, what: str) -> None: ...
 
@@ -193,6 +196,19 @@ class Runtime:
 
     def recorder(self) -> Recorder | None:
         return self.recorders.get(threading.get_ident())
+
+    def set_recorder(self, thread: int, recorder: Recorder | None) -> None:
+        if recorder is None:
+            self.recorders.pop(thread, None)
+        else:
+            self.recorders[thread] = recorder
+        self.watches_allocations = bool(self.recorders) or self.spill is not None
+
+    def may_overlap(self, first: View, second: View) -> bool:
+        if first.storage.same_memory(second.storage):
+            return share_bytes(first.layout, second.layout)
+        recorder = self.recorder() if self.recorders else None
+        return recorder is not None and recorder.may_overlap(first, second)
 
     def _run_replicated(
         self, action: Action, views: Sequence[View], intents: Sequence[int], detail: Any

@@ -293,12 +293,15 @@ def _between_tensors(target: View, source: View, flat: bool) -> list[Stage]:
         between = host_array(runtime, source.layout.shape, source.layout.dtype, False)
         return start(source, between, inward=False) + start(target, between, inward=True)
     copying.copy(target, source, flat=flat)
-    if runtime.recorders and runtime.recorder():
-        return []
+    return [] if runtime.recorders and runtime.recorder() else [marked(runtime)]
+
+
+def marked(runtime: Runtime) -> Stage:
+    """Is over when all that is on the manager's queue now has run."""
     stage, queue = Stage(runtime, inward=True), runtime.device.queue
     stage.events.append(runtime.perform(lambda: driver.marker(queue)))
     queue.flush()
-    return [stage]
+    return stage
 
 
 def _between_arrays(target: Array, source: Array) -> list[Stage]:

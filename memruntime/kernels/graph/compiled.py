@@ -5,101 +5,94 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import pyopencl as cl
-
+from memruntime.capture.arena import Arena
+from memruntime.capture.replay import Replay
+from memruntime.capture.segment import labelled
+from memruntime.capture.stopwatch import Stopwatch, Timing
 from memruntime.errors import ArgumentError, ArgumentTypeError, Error, StateError
 from memruntime.host.arrays import as_source
-from memruntime.kernels.batch import Spec, allocate, checked_samples, checked_source, in_scope
-from memruntime.kernels.graph.actions import bind
-from memruntime.kernels.graph.arena import Arena
-from memruntime.kernels.graph.elision import drop_emulated_images, without_concats
-from memruntime.kernels.graph.instructions import Download, Instruction, Upload
-from memruntime.kernels.graph.lanes import Lane
-from memruntime.kernels.graph.pending import PendingRun, Stopwatch
-from memruntime.kernels.graph.schedule import schedule
-from memruntime.kernels.graph.transit import Transit
-from memruntime.kernels.ops.dispatch import translated
+from memruntime.kernels import purity
+from memruntime.kernels.batch import Batch, checked_samples, checked_source, layouts, unpacked
+from memruntime.kernels.context import KernelContext
+from memruntime.kernels.graph.instructions import Call, Download, Instruction, Upload
+from memruntime.kernels.graph.lowering import Lowered
+from memruntime.kernels.graph.schedule import Step, schedule
+from memruntime.kernels.graph.traffic import Run
+from memruntime.kernels.protocol import requirements_of
 from memruntime.layout.layout import Layout, layout_of
+from memruntime.locking import locked
 from memruntime.manager import MemoryManager
 from memruntime.tensor import Tensor
-from memruntime.transfer.link import Link
+from memruntime.transfer.asynchronous import marked
+from memruntime.transfer.handle import Transfer
 
 Inputs = Mapping[Any, Any] | Sequence[Any]
 Results = dict[Hashable, Any]
+
+_SIZES_KEPT = 4096
+
+
+class PendingRun(Transfer):
+    """`wait()` gives the results, by id."""
+
+    stopwatch: Stopwatch | None = None
+
+    def timings(self) -> list[Timing]:
+        """The device's time from the end of each instruction to the end of the next."""
+        if self.stopwatch is None:
+            raise StateError("this run was not timed; use submit(inputs, timed=True)")
+        return self.stopwatch.timings()
 
 
 class CompiledGraph:
     """Inputs are a dict by id, or a list in the order of the uploads. Results are a dict by id.
 
-    `arena_bytes` is the size of the one block that holds all its buffers.
+    `arena_bytes` is the memory that holds all its buffers.
     """
 
     def __init__(self, manager: MemoryManager, instructions: Sequence[Instruction]) -> None:
         allocator = self._allocator = manager.allocator()
-        device, runtime = allocator.device, allocator.runtime
-        device.check_open()
-        steps = schedule(allocator, instructions)
+        allocator.device.check_open()
+        self._steps = schedule(allocator, instructions)
         self._uploads = {each.writes[0]: each for each in instructions if isinstance(each, Upload)}
-        self._downloads: dict[Hashable, Spec] = {}
-        self._kept: dict[Hashable, Spec] = {}
-        self._result_ids: list[Hashable] = []
-        for step in steps:
-            if isinstance(each := step.instruction, Download):
-                spec = step.reads[0].spec
-                if each.to_host:
-                    self._downloads[each.reads[0]] = spec
-                else:
-                    self._kept[each.reads[0]] = in_scope(spec, None)
-                self._result_ids.append(each.reads[0])
-        drop_emulated_images(device, steps)
-        if not runtime.debug:  # where every tensor has memory and guards of its own
-            steps = without_concats(device, steps)
-        self._in_parts: dict[Hashable, Any] = {
-            step.instruction.reads[0]: self._downloads[step.instruction.reads[0]]
-            for step in steps
-            if step.part is not None and isinstance(step.instruction, Download)
+        self._result_ids = [each.reads[0] for each in instructions if isinstance(each, Download)]
+        self._input_ids = {
+            step.writes[0]: step.instruction.writes[0]
+            for step in self._steps
+            if isinstance(step.instruction, Upload) and step.instruction.or_smaller
         }
-        arena = Arena(allocator, steps)
-        self.arena_bytes = arena.storage.nbytes
-        self._unsettled = arena.unsettled
-        self._actions = bind(allocator, arena, steps)
-        self._closed = False
-        self._idle_lanes: list[Lane] = []
-        self._link, self._lane_allocator = runtime.link, allocator
-        if device.paths.pinned_staging:
-            with translated:
-                self._link = Link(device, runtime.host, cl.CommandQueue(device.context, device.cl))
-            # Two queues must not use one driver buffer at once, so lanes share no slab.
-            self._lane_allocator = manager.allocator("naive")
+        self._sized = [step for step in self._steps if any(each.or_smaller for each in step.reads)]
+        self._sizes_checked: set[Hashable] = set()
+        self._changeable: set[int] = set()
+        self._arena = Arena(allocator, "graph arena")
+        self._replay: Replay | None = None
+        self._record()
+        self.arena_bytes = self._arena.buffer_bytes
 
     def run(self, inputs: Inputs = ()) -> Results:
         """Run, and wait for the downloads."""
-        transit = self._transit(inputs)
-        for id, whole in self._in_parts.items():
-            transit.results[id] = self._link.result(whole.shape, whole.dtype, whole.nbytes)
-        self._execute(transit, None)
-        return transit.results
+        run = Run(self._allocator, self._checked(inputs), waited=True)
+        try:
+            results: Results = locked(self._arena.lock, self._execute, run, None)
+        finally:
+            if run.stages:
+                Transfer(None, *run.stages).wait()
+        return results
 
     def submit(self, inputs: Inputs = (), *, timed: bool = False) -> PendingRun:
         """Start a run. The inputs may be changed as soon as this returns."""
-        transit, device = self._transit(inputs), self._allocator.device
-        with translated:
-            try:
-                lane = self._idle_lanes.pop()
-            except IndexError:
-                specs = {id: upload.spec for id, upload in self._uploads.items()}
-                lane = Lane(self._lane_allocator, self._link, specs, self._downloads)
-            lane.load(transit.inputs)
-            transit.results.update(lane.targets)
-            stopwatch = Stopwatch(device) if timed else None
-            self._execute(transit, stopwatch)
-            return PendingRun(device, transit.results, lane, self._idle_lanes, stopwatch)
+        run = Run(self._allocator, self._checked(inputs), waited=False)
+        stopwatch = Stopwatch(self._allocator.device) if timed else None
+        results = locked(self._arena.lock, self._execute, run, stopwatch)
+        pending = PendingRun(results, *run.stages, marked(self._allocator.runtime))
+        pending.stopwatch = stopwatch
+        return pending
 
     def stream(self, batches: Iterable[Inputs]) -> Iterator[Results]:
         """The results of each run in turn. On a discrete GPU, transfers overlap the kernels."""
         if not isinstance(batches, Iterable):
             raise ArgumentTypeError(f"stream takes the inputs of many runs, not {batches!r}")
-        if not self._allocator.device.paths.pinned_staging:
+        if not self._allocator.device.paths.side_queues:
             yield from map(self.run, batches)
             return
         previous = None
@@ -119,8 +112,12 @@ class CompiledGraph:
 
     def close(self) -> None:
         """Return the memory to the pool now. Runs that were submitted can still be waited for."""
-        with self._allocator.device.lock:
-            self._closed, self._actions, self._idle_lanes = True, [], []
+
+        def forget() -> None:
+            self._replay, self._steps, self._guards = None, [], []
+            self._arena.release()
+
+        locked(self._arena.lock, forget)
 
     def __enter__(self) -> CompiledGraph:
         return self
@@ -128,33 +125,33 @@ class CompiledGraph:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _transit(self, inputs: Inputs) -> Transit:
-        checked, results = self._checked(inputs), dict.fromkeys(self._result_ids)
-        for id, spec in self._kept.items():
-            results[id] = allocate(self._allocator, spec)
-        return Transit(self._allocator.runtime, checked, results)
+    def _record(self) -> None:
+        lowered = Lowered(self._allocator, self._steps, self._changeable)
+        self._kept, self._placed = lowered.kept, lowered.placed
+        self._guards = [each for each in lowered.guards.values() if each[1]]
+        results = {source: list(layouts(self._placed[id])) for id, source in self._kept.items()}
+        self._replay = Replay(lowered.recording, results, self._arena)
+        self._replay.allocate()
 
-    def _execute(self, transit: Transit, stopwatch: Stopwatch | None) -> None:
-        with self._allocator.device.lock, translated:  # runs share the arena
-            self._check_open()
-            try:
-                for label, action in self._actions:
-                    action(transit)
-                    if self._unsettled:
-                        self._settle()
-                    if stopwatch is not None:
-                        stopwatch.lap(label)
-            finally:
-                transit.finish()
-                self._settle()
+    def _execute(self, run: Run, stopwatch: Stopwatch | None) -> Results:
+        self._check_open()
+        if changed := {id(each) for each, guards in self._guards if not purity.hold(guards, each)}:
+            self._changeable |= changed  # from now on their Python runs each time
+            self._record()
+        assert self._replay is not None
+        storages = self._replay.run((), run, stopwatch)
+        return {id: self._result(id, run, storages) for id in self._result_ids}
 
-    def _settle(self) -> None:
-        while self._unsettled:
-            self._unsettled.pop().settle()
+    def _result(self, id: Hashable, run: Run, storages: dict[Any, Any]) -> Any:
+        placed = self._placed[id]
+        if id not in self._kept:
+            return unpacked(run.downloads[id], placed) if isinstance(placed, tuple) else run.downloads[id]
+        storage = storages[self._kept[id]]
+        return Batch(storage, placed) if isinstance(placed, tuple) else self._allocator.view(storage, placed)
 
     def _check_open(self) -> None:
         self._allocator.device.check_open()
-        if self._closed:
+        if self._replay is None:
             raise StateError("this compiled graph is closed; compile the graph again")
 
     def _checked(self, inputs: Inputs) -> dict[Hashable, Any]:
@@ -176,10 +173,42 @@ class CompiledGraph:
         checked = {}
         try:
             for id, upload in uploads.items():
-                checked[id] = _checked_input(upload, inputs[id])
+                checked[id] = self._on_this_manager(_checked_input(upload, inputs[id]))
         except Error as error:
-            raise type(error)(f"input {id!r}: {error}") from error
+            raise labelled(error, f"input {id!r}") from error
+        for step in self._sized:
+            self._check_size(step, checked)
         return checked
+
+    def _on_this_manager(self, given: Any) -> Any:
+        """Another manager's tensors are read before any lock of ours is taken."""
+        if isinstance(given, list):
+            return list(map(self._on_this_manager, given))
+        foreign = isinstance(given, Tensor) and given.storage.allocator.runtime is not self._allocator.runtime
+        return given.numpy() if foreign else given
+
+    def _check_size(self, step: Step, inputs: dict[Hashable, Any]) -> None:
+        """A kernel that takes any size must still give the outputs that were planned."""
+        call, ids = step.instruction, self._input_ids
+        key = step, *(inputs[ids[value]].shape for value in step.reads if value.or_smaller)
+        if key in self._sizes_checked or not isinstance(call, Call):
+            return
+        specs = [
+            layouts(value.spec)[0].dense(inputs[ids[value]].shape) if value.or_smaller else value.spec
+            for value in step.reads
+        ]
+        if specs != [value.spec for value in step.reads]:
+            context = KernelContext(self._allocator)
+            needs = requirements_of(call.kernel, context, specs, call.args, call.kwargs)
+            if needs.outputs != [value.spec for value in step.writes]:
+                raise ArgumentError(
+                    f"{step.label}: a smaller input gives other outputs than those that were planned, "
+                    "which takes_any_size rules out; compile a graph for each size, or use "
+                    "manager.capture"
+                )
+        if len(self._sizes_checked) > _SIZES_KEPT:
+            self._sizes_checked.clear()
+        self._sizes_checked.add(key)
 
 
 def _checked_input(upload: Upload, given: Any) -> Any:

@@ -89,7 +89,8 @@ class Graph:
     ) -> Graph:
         if not isinstance(kernel, Kernel):
             raise ArgumentTypeError(
-                f"{kernel!r} is no kernel; pass mr.concat or the like, or an instance of a mr.Kernel"
+                f"{kernel!r} is no kernel object, which a graph needs to know its outputs; pass "
+                "mr.concat or the like or an instance of a mr.Kernel, or use manager.capture"
             )
         args, kwargs = tuple(map(_frozen, args)), {k: _frozen(v) for k, v in kwargs.items()}
         return self._record(Call(_ids(inputs), _ids(outputs), kernel, args, kwargs))

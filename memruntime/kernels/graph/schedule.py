@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
 from memruntime.errors import ArgumentError, Error
-from memruntime.kernels.batch import Operand, Spec, in_scope, layouts
+from memruntime.kernels.batch import Operand, Spec, in_scope
 from memruntime.kernels.context import KernelContext
 from memruntime.kernels.graph.instructions import (
     Call,
@@ -22,28 +21,23 @@ from memruntime.layout.layout import Layout
 from memruntime.layout.scopes import GLOBAL
 from memruntime.storage.allocator import Allocator
 
+_TUPLE = ". A tuple is one id: put several in a list"
+
 
 @dataclass(eq=False)
 class Value:
     spec: Spec
     constant: Operand | None = None
     or_smaller: bool = False
-    inside: tuple[Value, int] | None = None  # another value that holds its bytes, and their offset
-
-    @property
-    def is_buffer(self) -> bool:
-        return all(layout.scope == GLOBAL for layout in layouts(self.spec))
 
 
 @dataclass(eq=False)
 class Step:
-    """A step that copies or downloads only part of its target has that `part`, as an index."""
-
+    label: str
     instruction: Instruction
     reads: list[Value]
     writes: list[Value] = field(default_factory=list)
     scratch: list[Value] = field(default_factory=list)
-    part: tuple[slice, ...] | None = None
 
 
 def schedule(allocator: Allocator, instructions: Iterable[Instruction]) -> list[Step]:
@@ -56,12 +50,19 @@ def schedule(allocator: Allocator, instructions: Iterable[Instruction]) -> list[
                 if id not in values:
                     raise ArgumentError(
                         f"it reads {id!r}, which nothing wrote before it; upload or compute that first"
+                        + _TUPLE * isinstance(id, tuple)
                     )
             if isinstance(instruction, (Upload, Download)):
                 key = type(instruction), (instruction.writes or instruction.reads)[0]
                 if key in boundary:
                     raise ArgumentError("inputs and results go by id, so give this one a new id")
                 boundary.add(key)
+            for id in () if isinstance(instruction, Constant) else instruction.writes:
+                if id in values and values[id].constant is not None:
+                    raise ArgumentError(
+                        f"it writes {id!r}, which would leave that constant's tensor as it is; give "
+                        "the result a new id, or for state that is updated use manager.capture"
+                    )
             steps.append(_step(allocator, instruction, [values[id] for id in instruction.reads]))
         except Error as error:
             raise type(error)(f"instruction {number} ({instruction}): {error}") from error
@@ -69,28 +70,16 @@ def schedule(allocator: Allocator, instructions: Iterable[Instruction]) -> list[
     return steps
 
 
-def readers_of(steps: list[Step]) -> dict[Value, list[Step]]:
-    readers = defaultdict(list)
-    for step in steps:
-        for value in step.reads:
-            readers[value].append(step)
-    return readers
-
-
 def _step(allocator: Allocator, instruction: Instruction, reads: list[Value]) -> Step:
-    step = Step(instruction, reads)
+    step = Step(str(instruction), instruction, reads)
     takes_any_size = isinstance(instruction, Call) and instruction.kernel.takes_any_size
     if not takes_any_size and any(value.or_smaller for value in reads):
         raise ArgumentError("it needs a fixed size, and its input is or_smaller; resize that first")
     if isinstance(instruction, Upload):
         step.writes = [Value(instruction.spec, or_smaller=instruction.or_smaller)]
-        if isinstance(instruction.spec, Layout) and not step.writes[0].is_buffer:
-            paths = allocator.device.paths
-            if paths.pinned_staging and instruction.spec.nbytes > paths.small_bytes:
-                step.scratch = [Value(in_scope(instruction.spec, GLOBAL))]  # see Transit.upload
     elif isinstance(instruction, Constant):
         operand = instruction.operand
-        operand.storage._check_usable()
+        operand.storage.check_usable()
         if operand.storage.allocator.runtime is not allocator.runtime:
             raise ArgumentError("the tensor is of another manager; use manager.asarray on it")
         step.writes = [Value(operand.layout, operand)]
@@ -102,6 +91,10 @@ def _step(allocator: Allocator, instruction: Instruction, reads: list[Value]) ->
         context = KernelContext(allocator)
         needs = requirements_of(kernel, context, specs, instruction.args, instruction.kwargs)
         if len(needs.outputs) != len(instruction.writes):
-            raise ArgumentError(f"{kernel} has {len(needs.outputs)} outputs; give as many ids")
+            a_tuple = any(isinstance(id, tuple) for id in instruction.writes)
+            raise ArgumentError(
+                f"{kernel} has {len(needs.outputs)} outputs, and {len(instruction.writes)} ids were "
+                f"given; give as many{_TUPLE * a_tuple}"
+            )
         step.writes, step.scratch = list(map(Value, needs.outputs)), list(map(Value, needs.scratch))
     return step

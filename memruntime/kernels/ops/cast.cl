@@ -14,6 +14,7 @@
 #define LANES 4
 #define PERIOD 12  // after which both the lanes and 1 to 4 channels repeat
 
+typedef ushort bfloat;  // the upper half of a float
 typedef struct { long source_start, target_start, count; REAL scale[PERIOD], bias[PERIOD]; } Plan;
 
 #define JOIN_(a, b, c) a##b##c
@@ -25,6 +26,8 @@ static inline REAL scaled(global const FROM *from, long at, REAL scale, REAL bia
     const uint widened = ((bits & 0x7fff) << 13) + (exponent == 0x7c00 ? 224 << 23 : 112 << 23);
     const float size = exponent ? as_float(widened) : (int)(bits & 0x3ff) * 0x1p-24f;
     const REAL value = bits & 0x8000 ? -size : size;
+#elif FROM_BFLOAT
+    const REAL value = as_float((uint)from[at] << 16);
 #elif FROM_HALF
     const REAL value = vload_half(at, from);
 #else
@@ -40,6 +43,9 @@ static inline void cast_one(global const FROM *from, global TO *to, long at, REA
     REAL value = scaled(from, at, scale, bias);
 #if TO_HALF
     vstore_half_rte(value, at, to);
+#elif TO_BFLOAT
+    const uint bits = as_uint((float)value);
+    to[at] = value != value ? bits >> 16 | 0x40 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // to even
 #elif TO_INTEGER
     const TO low = (TO)-1 < 0 ? (TO)((ulong)1 << (8 * sizeof(TO) - 1)) : 0, high = ~low;
     const REAL shift = value < 0 ? -NO_FRACTION : NO_FRACTION;

@@ -8,25 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from memruntime.allocators.blocks import Block
 from memruntime.errors import ArgumentError, ArgumentTypeError, DTypeError
 from memruntime.host.arrays import as_raw
 from memruntime.kernels.context import KernelContext
-from memruntime.kernels.ops.gather import gather
+from memruntime.kernels.ops.gather import GATHER, JOIN
 from memruntime.kernels.protocol import Kernel, Requirements
-from memruntime.kernels.shortcuts import Repeat
 from memruntime.layout.dtypes import Array, can_be_normalized
 from memruntime.layout.layout import Layout, layout_of
 from memruntime.layout.scopes import GLOBAL
 from memruntime.layout.strides import as_axis
+from memruntime.storage.commands import READ, REPLACE
 from memruntime.tensor import Tensor
-from memruntime.transfer.strided import copy_regions
-
-_FEW = 4  # inputs, up to which each is copied straight to its part of a texture
-_SMALL_BYTES = 256 << 10
 
 
 class Concat(Kernel):
+    repeatable = True
+
     def __call__(  # type: ignore[override]
         self,
         tensors: Iterable[Tensor],
@@ -73,13 +70,11 @@ class Concat(Kernel):
                 checked = layout
             total += layout.shape[axis]
         shape = *before, total, *after
-        dense = layout_of(shape, first.dtype)
         if scope == GLOBAL:
-            return Requirements(dense)
+            return Requirements(layout_of(shape, first.dtype))
         if normalized is None:
             normalized = can_be_normalized(first.dtype) and any(each.normalized for each in inputs)
-        texture = layout_of(shape, first.dtype, scope, 0, normalized)
-        return Requirements(texture, () if _goes_straight(texture, inputs, axis) else dense)
+        return Requirements(layout_of(shape, first.dtype, scope, 0, normalized))
 
     def run(
         self,
@@ -90,54 +85,16 @@ class Concat(Kernel):
         scope: str = GLOBAL,
         normalized: bool | None = None,
     ) -> None:
-        target = result = outputs[0]
-        layout = result.layout
-        if not layout.size:
-            return
-        axis = int(axis) % len(layout.shape)
-        if scope != GLOBAL and not _goes_straight(layout, inputs, axis):
-            target = context.scratch(layout.shape, layout.dtype)
-        if context._operands and scope == GLOBAL and layout.nbytes <= _SMALL_BYTES:
-            context._repeat = _by_copies(context, layout, inputs, axis)
-        with context._allocator.device.lock:
-            left = gather(context, target, inputs, axis)
-        for start, source in left:
-            context._recorded = None
-            part = (slice(None),) * axis + (slice(start, start + source.shape[axis]),)
-            target[part].copy_from(source)
-        if target is not result:
-            result.copy_from(target)
+        shape, sources = outputs[0].shape, [each for each in inputs if each.layout.size]
+        if sources:
+            axis = int(axis) % len(shape)
+            joins = prod(shape[:axis]) == 1 and all(each.layout.contiguous for each in sources)
+            views, intents = [outputs[0], *sources], [REPLACE, *[READ] * len(sources)]
+            context.allocator.runtime.submit(JOIN if joins else GATHER, views, intents, axis)
 
     @staticmethod
     def reference(arrays: Sequence[Array], axis: int = 0) -> Array:
         return np.concatenate([as_raw(array) for array in arrays], axis).view(arrays[0].dtype)
-
-
-def _by_copies(
-    context: KernelContext, whole: Layout, inputs: list[Tensor], axis: int
-) -> Repeat | None:
-    """For a few small buffers, a copy of each takes less Python than the table of one launch."""
-    if any(each.scope != GLOBAL for each in inputs):
-        return None
-    device, parts, start = context._allocator.device, [], 0
-    for index, each in enumerate(inputs):
-        part = whole[(slice(None),) * axis + (slice(start, start := start + each.shape[axis]),)]
-        if each.size:
-            parts.append((index, part, each.layout))
-
-    def repeat(output: Block, sources: list[Block]) -> None:
-        for index, to, of in parts:
-            copy_regions(device, output, to, sources[index], of)
-        device.traffic.copied_bytes += whole.nbytes
-
-    return repeat
-
-
-def _goes_straight(texture: Layout, inputs: Sequence[object], axis: int) -> bool:
-    """Whether each of a few inputs is a rectangle of the texture: whole rows, or whole columns."""
-    is_channels = axis == texture.ndim - 1 > 1
-    above = prod(texture.shape[:axis])
-    return len(inputs) <= _FEW and (above == 1 or (above == texture.extent[1] and not is_channels))
 
 
 def _check_input(index: int, layout: object, first: Layout, axis: int) -> None:

@@ -6,24 +6,25 @@ slabs as its arguments and a table of the sources by value, so nothing is upload
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections.abc import Sequence
 from itertools import pairwise
 from math import gcd, prod
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from memruntime.allocators.blocks import Block
 from memruntime.allocators.pool import round_up
-from memruntime.device.device import gpu_group
-from memruntime.kernels.context import KernelContext
-from memruntime.kernels.ops.dispatch import enqueue, translated
-from memruntime.layout.scopes import GLOBAL
-from memruntime.storage.storage import BUFFER, UPDATE, Access
-from memruntime.tensor import Tensor
-from memruntime.transfer.strided import UNIT_TYPES
+from memruntime.device.device import Device
+from memruntime.device.kernels import Bound, enqueue, source_beside
+from memruntime.kernels.ops.launching import Region, as_dense
+from memruntime.layout.layout import Layout
+from memruntime.storage.commands import COPIES, Action
+from memruntime.storage.heap import Heap
+from memruntime.storage.storage import View
+from memruntime.transfer.actions import copy_blocks
+from memruntime.transfer.buffers import UNIT_TYPES
 
-SOURCE = Path(__file__).with_suffix(".cl")
+SOURCE = source_beside(__file__)
 
 # As gather.cl has them. With these, the arguments fit the 1,024 bytes that every device allows.
 _SLABS, _SOURCES, _SLAB_SHIFT = 16, 64, 56
@@ -36,85 +37,129 @@ _NARROW_UNITS = 64  # in a row
 _NARROW_SOURCES = 8  # more, read in step, evict each other from the cache
 _GPU_SHAPES = {1: (8, 8), 2: (4, 4), 4: (4, 2), 8: (2, 4), 16: (1, 4)}  # unit: lanes, bands
 _GPU_LONG_RUN = 16  # times `large_bytes`
+_FEW = 4  # inputs, up to which each is copied straight to its part of an image
+_ZEROS = [0] * _SOURCES
 
 
-def gather(
-    context: KernelContext, target: Tensor, sources: Sequence[Tensor], axis: int
-) -> list[tuple[int, Tensor]]:
-    """Concatenate into a dense target. Returns the sources that are left, each with its position."""
-    shape, device = target.layout.shape, target.storage.allocator.device
-    rows, step = prod(shape[:axis]), prod(shape[axis + 1 :]) * target.layout.dtype.itemsize
-    widest = _MAX_WIDTH
-    if rows == 1 and device.paths.gpu_kernels:  # the driver's own copy is the best for a long run
+class _Table(NamedTuple):
+    """The sources of one launch, which begin at byte `first` of each row."""
+
+    first: int
+    buffers: list[Any]
+    places: list[int]
+    ends: list[int]
+
+
+def _bind(blocks: list[Any], views: Sequence[View], axis: int) -> Bound | None:
+    device, target = views[0].storage.allocator.device, (blocks[0], views[0].layout)
+    if blocks[0].slab.image is not None or not target[1].contiguous:
+        return None
+    tables, left = _tables(device, target[1], blocks[1:], views[1:], axis)
+    return None if left or len(tables) > 1 else _bound(device, target, axis, tables[0])
+
+
+def _run(blocks: list[Any], views: Sequence[View], axis: int) -> None:
+    heap, block, layout = views[0].storage.allocator, blocks[0], views[0].layout
+    if block.slab.image is None and layout.contiguous:
+        _gather(heap, (block, layout), blocks[1:], views[1:], axis)
+    elif len(views) <= 1 + _FEW and _are_rectangles(block, layout, axis):
+        start = 0
+        for source, view in zip(blocks[1:], views[1:], strict=True):
+            _copy(heap, (block, layout), axis, start, (source, view.layout))
+            start += view.layout.shape[axis]
+    else:
+        with as_dense(heap, (block, layout), written=True) as target:
+            _gather(heap, target, blocks[1:], views[1:], axis)
+
+
+def _gather(heap: Heap, target: Region, blocks: list[Any], views: Sequence[View], axis: int) -> None:
+    tables, left = _tables(heap.device, target[1], blocks, views, axis)
+    while tables:
+        enqueue(heap.device.queue, _bound(heap.device, target, axis, tables.pop()))
+    for start, source in left:
+        _copy(heap, target, axis, start, source)
+
+
+def _copy(heap: Heap, target: Region, axis: int, start: int, source: Region) -> None:
+    part = (slice(None),) * axis + (slice(start, start + source[1].shape[axis]),)
+    copy_blocks(heap, target[0], target[1][part], *source)
+
+
+def _are_rectangles(block: Any, layout: Layout, axis: int) -> bool:
+    """Whether each input is whole rows or whole columns of the image."""
+    above, is_channels = prod(layout.shape[:axis]), axis == layout.ndim - 1 > 1
+    rows = layout.nbytes // block.slab.image.row_bytes if block.slab.image else above
+    return above == 1 or (above == rows and not is_channels)
+
+
+def _reach(block: Any) -> tuple[Any, int]:
+    """The whole slab, which then serves all its blocks, unless another queue may use a part."""
+    slab = block.slab
+    slab.after = None
+    return slab.place(block) if slab.lent else (slab.buffer, block.offset)
+
+
+def _tables(
+    device: Device, whole: Layout, blocks: list[Any], views: Sequence[View], axis: int
+) -> tuple[list[_Table], list[tuple[int, Region]]]:
+    """Also the sources that no launch can take, each with its position on the axis."""
+    step, widest = prod(whole.shape[axis + 1 :]) * whole.dtype.itemsize, _MAX_WIDTH
+    if device.group and prod(whole.shape[:axis]) == 1:  # the driver's copy is best for a long run
         widest = device.paths.large_bytes * _GPU_LONG_RUN
-    if target.layout.scope != GLOBAL:
-        widest = 0
-    left = []
-    tables: list[tuple[int, dict[Any, int], list[int], list[int]]] = []
-    slabs: dict[Any, int] = {}
-    places: list[int] = []
-    ends: list[int] = []
+    tables, left = [], []
+    numbers: dict[int, int] = {}  # of the last table's buffers
     room = column = first = 0
-    for source in sources:
-        layout, block = source.layout, source.storage._block
+    for block, view in zip(blocks, views):  # noqa: B905 - it is faster
+        layout = view.layout
         width = layout.shape[axis] * step
-        if not width:
-            continue
-        if block is None or width > widest or not layout.contiguous:
-            left.append((column // step, source))
+        if block.slab.image is not None or width > widest or not layout.contiguous:
+            left.append((column // step, (block, layout)))
             room = 0
         else:
-            slab = slabs.get(block.slab)
-            if (
-                not room
-                or column + width - first > _MAX_WIDTH
-                or (slab is None and len(slabs) == _SLABS)
-            ):
-                room, first, slab, slabs, places, ends = _SOURCES, column, None, {}, [], []
-                tables.append((first, slabs, places, ends))
-            if slab is None:
-                slab = slabs[block.slab] = len(slabs) << _SLAB_SHIFT
-            places.append(slab + block.offset + layout.offset)
+            buffer, start = _reach(block)
+            number = numbers.get(id(buffer))
+            is_full = not room or (number is None and len(numbers) == _SLABS)
+            if is_full or column + width - first > _MAX_WIDTH:
+                room, first, number, numbers = _SOURCES, column, None, {}
+                tables.append(table := _Table(first, [], [], []))
+                _, buffers, places, ends = table
+            if number is None:
+                number = numbers[id(buffer)] = len(numbers) << _SLAB_SHIFT
+                buffers.append(buffer)
+            places.append(number + start + layout.offset)
             ends.append(column + width - first)
             room -= 1
         column += width
-    if tables:
-        with translated, Access(target, UPDATE, BUFFER) as access:
-            for first, slabs, places, ends in tables:
-                pointers = [each.memory.pointer for each in slabs]
-                start = target.layout.offset + first
-                _launch(context, access.block, start, rows, column, pointers, places, ends)
-    return left
+    return tables, left
 
 
-def _launch(
-    context: KernelContext,
-    target: Block,
-    offset: int,
-    rows: int,
-    pitch: int,
-    pointers: list[Any],
-    places: list[int],
-    ends: list[int],
-) -> None:
-    device, start, width = context._allocator.device, target.offset + offset, ends[-1]
-    group, whole_rows = gpu_group(device), width == pitch or rows == 1
-    if group:
+def _bound(device: Device, target: Region, axis: int, table: _Table) -> Bound:
+    (block, layout), (first, buffers, places, ends) = target, table
+    buffer, start = _reach(block)
+    rows, start, width = prod(layout.shape[:axis]), start + layout.offset + first, ends[-1]
+    pitch = layout.nbytes // rows
+    whole_rows = width == pitch or rows == 1
+    if device.group:
         unit = gcd(16, start, pitch, *places, *ends)
         name, options, band, items = _for_gpu(rows, width, unit, start % 16 == 0 and whole_rows)
-        items = round_up(items, group)
     else:
         worth_a_build = whole_rows and rows * width >= device.paths.large_bytes
         unit = gcd(8, start, *places, *ends) if worth_a_build else 0
-        name, options, band, items = _for_cpu(rows, ends, unit)
+        name, options, band, items = _for_cpu(rows, tuple(ends), unit)
         options += " -DSTREAM" * (rows * width >= device.streamer.from_bytes)
-    unused = [0] * (_SOURCES - len(ends))
+    unused = _ZEROS[len(ends) :]
     plan = _PLAN.pack(start, rows, pitch, band, len(ends), *places, *unused, *ends, *unused)
-    memories = [target.slab.memory.pointer, *pointers, *pointers[:1] * (_SLABS - len(pointers))]
     kernels = device.builtins.get(SOURCE, name, options)
-    enqueue(context, kernels, items, group or 1, memories, plan, rows * width)
+    group = device.group_for(kernels) if device.group else 1
+    memories = [buffer, *buffers, *buffers[:1] * (_SLABS - len(buffers))]
+    return kernels.bind(((round_up(items, group),), (group,)), memories, plan)
 
 
+GATHER = Action("concat", _run, COPIES, _bind)
+JOIN = Action("concat", _run, COPIES, _bind, joins=True)
+
+
+@functools.lru_cache(maxsize=256)
 def _for_gpu(rows: int, width: int, unit: int, takes_vectors: bool) -> tuple[str, str, int, int]:
     """The kernel, its options, the rows of a band, and the work items."""
     lanes, bands = _GPU_SHAPES[unit]
@@ -129,7 +174,8 @@ def _for_gpu(rows: int, width: int, unit: int, takes_vectors: bool) -> tuple[str
     return "gather_vectors", options, band, -(-band * width // (unit * lanes))
 
 
-def _for_cpu(rows: int, ends: list[int], unit: int) -> tuple[str, str, int, int]:
+@functools.lru_cache(maxsize=256)
+def _for_cpu(rows: int, ends: tuple[int, ...], unit: int) -> tuple[str, str, int, int]:
     """With a `unit`, narrow rows get a kernel that is built for their widths."""
     width = ends[-1]
     band = max(1, _CPU_TILE_BYTES // width)

@@ -3,27 +3,31 @@
 from __future__ import annotations
 
 import struct
-from pathlib import Path
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from memruntime.device.device import gpu_group
+from memruntime.device.device import Device
+from memruntime.device.kernels import Bound, enqueue, source_beside
 from memruntime.errors import ArgumentError, DTypeError
 from memruntime.kernels.batch import Spec
 from memruntime.kernels.context import KernelContext
-from memruntime.kernels.ops.dispatch import Function, launch, translated
-from memruntime.kernels.ops.staging import as_buffer, filled, scratch_for
+from memruntime.kernels.ops.launching import Function, Region, as_dense, is_dense_buffer
 from memruntime.kernels.protocol import Kernel, Requirements, only_input
 from memruntime.layout.dtypes import Array
 from memruntime.layout.layout import Layout, layout_of
 from memruntime.layout.scopes import GLOBAL
 from memruntime.layout.strides import Shape, integer
-from memruntime.storage.storage import BUFFER, IMAGE, READ, REPLACE, Access
+from memruntime.storage.commands import READ, REPLACE, Action
+from memruntime.storage.storage import View
 from memruntime.tensor import Tensor
+from memruntime.transfer import images
+from memruntime.transfer.bounds import exact_rect
 from memruntime.transfer.imagekernels import Planes
 
-_SOURCE = Path(__file__).with_suffix(".cl")
-_PACK, _UNPACK = (Function(_SOURCE, name, cpu_run=16) for name in ("pack", "unpack"))
+_SOURCE = source_beside(__file__)
+_CPU_RUN = 16
 _PLAN = struct.Struct("5q")
 _BITS = {1: "uchar", 2: "ushort", 4: "uint", 8: "ulong"}
 _CPU_TILES = {"NCHW": 4096, "NHWC": 128}
@@ -33,6 +37,8 @@ _TEXTURE = "global.texture"
 
 class Pack(Kernel):
     """`pack(x, order="NCHW")` blocks a rank-4 tensor, and fills the spare channels with zeros."""
+
+    repeatable = True
 
     def setup(
         self,
@@ -46,7 +52,7 @@ class Pack(Kernel):
         count, channels, height, width = _reordered(source.shape, order, "NCHW")
         shape = count, -(-channels // 4), height, width, 4
         result = layout_of(shape, source.dtype, scope, 0, normalized)
-        return Requirements(result, scratch_for(source, result))
+        return Requirements(result)
 
     def run(
         self,
@@ -57,7 +63,7 @@ class Pack(Kernel):
         scope: str = _TEXTURE,
         normalized: bool = False,
     ) -> None:
-        _move(_PACK, context, outputs[0], inputs[0], inputs[0].shape, order)
+        _submit(outputs[0], inputs[0], "pack", order)
 
     @staticmethod
     def reference(array: Array, order: str = "NCHW") -> Array:
@@ -69,6 +75,8 @@ class Pack(Kernel):
 
 class Unpack(Kernel):
     """`unpack(x, channels, order="NCHW")` undoes `pack`."""
+
+    repeatable = True
 
     def setup(
         self,
@@ -87,7 +95,7 @@ class Unpack(Kernel):
             )
         shape = _reordered((count, channels, height, width), "NCHW", order)
         result = layout_of(shape, source.dtype, scope)
-        return Requirements(result, scratch_for(source, result))
+        return Requirements(result)
 
     def run(
         self,
@@ -98,7 +106,7 @@ class Unpack(Kernel):
         order: str = "NCHW",
         scope: str = GLOBAL,
     ) -> None:
-        _move(_UNPACK, context, outputs[0], inputs[0], outputs[0].shape, order)
+        _submit(outputs[0], inputs[0], "unpack", order)
 
     @staticmethod
     def reference(array: Array, channels: int, order: str = "NCHW") -> Array:
@@ -123,53 +131,54 @@ def _checked_input(kernel: Kernel, inputs: list[Spec], order: str, rank: int) ->
     return source
 
 
-def _move(
-    function: Function,
-    context: KernelContext,
-    result: Tensor,
-    given: Tensor,
-    shape: Shape,
-    order: str,
-) -> None:
-    """`shape` is that of the side that is not blocked."""
-    if not result.size:
-        return
-    count, channels, height, width = _reordered(shape, order, "NCHW")
-    plain, blocked = (given, result) if function is _PACK else (result, given)
-    if order == "NCHW" and _move_through_image(plain, blocked, inward=function is _PACK):
-        return
-    source, target = filled(as_buffer(context, given), given), as_buffer(context, result)
-    on_gpu, itemsize = gpu_group(context._allocator.device), result.dtype.itemsize
+def _submit(result: Tensor, given: Tensor, name: str, order: str) -> None:
+    if result.size:
+        runtime = result.storage.allocator.runtime
+        runtime.submit(_ACTIONS[name], (result, given), (REPLACE, READ), (name, order))
+
+
+def _bound(device: Device, target: Region, source: Region, name: str, order: str) -> Bound:
+    plain, blocked = (source[1], target[1]) if name == "pack" else (target[1], source[1])
+    count, channels, height, width = _reordered(plain.shape, order, "NCHW")
+    on_gpu, itemsize = bool(device.group), plain.dtype.itemsize
     tile, sharers = (_GPU_TILES[order],) * 2 if on_gpu else (_CPU_TILES[order], 1)
     blocks, tiles = -(-channels // 4), -(-height * width // tile)
-    items = count * tiles * blocks * sharers
-    aligned = (target if function is _PACK else source).offset % (4 * itemsize) == 0
+    items, aligned = count * tiles * blocks * sharers, blocked.offset % (4 * itemsize) == 0
     options = (
         f"-DT={_BITS[itemsize]} -D{order} -DTILE={tile} -DSHARERS={sharers} "
         f"-DVECTORS={int(on_gpu and aligned)} -DINDEX={'uint' if items < 1 << 31 else 'ulong'}"
     )
     plan = _PLAN.pack(items, height * width, channels, blocks, tiles)
-    launch(context, function, options, items, source, target, plan)
-    filled(result, target)
+    return Function.of(device, _SOURCE, name, options, _CPU_RUN).bind(items, target, source, plan)
 
 
-def _move_through_image(planar: Tensor, blocked: Tensor, inward: bool) -> bool:
+def _bind(blocks: list[Any], views: Sequence[View], detail: Any) -> Bound | None:
+    target, source = ((block, view.layout) for block, view in zip(blocks, views, strict=True))
+    dense = is_dense_buffer(*target) and is_dense_buffer(*source)
+    return _bound(views[0].storage.allocator.device, target, source, *detail) if dense else None
+
+
+def _run(blocks: list[Any], views: Sequence[View], detail: Any) -> None:
+    heap, (name, order) = views[0].storage.allocator, detail
+    target, source = ((block, view.layout) for block, view in zip(blocks, views, strict=True))
+    ends = (source, target) if name == "pack" else (target, source)
+    if not (order == "NCHW" and _through_image(heap.device, *ends, inward=name == "pack")):
+        with as_dense(heap, source, False) as source, as_dense(heap, target, True) as target:
+            enqueue(heap.device.queue, _bound(heap.device, target, source, name, order))
+
+
+def _through_image(device: Device, planar: Region, blocked: Region, inward: bool) -> bool:
     """A GPU's image kernels do it in one pass, with no buffer in between."""
-    images, layout = blocked.storage.allocator.images, planar.layout
-    if blocked.scope != _TEXTURE or layout.scope != GLOBAL or not layout.contiguous:
+    slab, (_, channels, height, width) = blocked[0].slab, planar[1].shape
+    if slab.image is None or not is_dense_buffer(*planar):
         return False
-    mirror = blocked._own_image()
-    if mirror is None or mirror.aliased:
+    whole, format = slab.image.whole, slab.image.format
+    alike = (whole.width, format.channels, format.dtype) == (width, 4, blocked[1].dtype)
+    if not alike or exact_rect(slab, blocked[1]) != whole:
         return False
-    _, channels, height, _ = layout.shape
-    intents = (READ, REPLACE) if inward else (REPLACE, READ)
-    with translated:
-        if not images.suits_planes(mirror, mirror.whole, layout.offset, inward):
-            return False
-        with Access(planar, intents[0], BUFFER) as access, Access(blocked, intents[1], IMAGE):
-            planes = Planes(height, channels, 0, channels - 1)
-            images.with_planes(mirror, mirror.whole, planes, access.block, layout.offset, inward)
-    return True
+    planes = Planes(height, channels, 0, channels - 1)
+    return images.with_planes(device, slab, whole, planes, planar[0], planar[1].offset, inward)
 
 
+_ACTIONS = {name: Action(name, _run, bind=_bind) for name in ("pack", "unpack")}
 pack, unpack = Pack(), Unpack()

@@ -1,6 +1,7 @@
 // Bilinear resizing of a stack of photos into a dense buffer. An item is one pixel of the result.
 // The source is a strided buffer of FROM, or else an image in which the photos lie one below another.
 
+#pragma OPENCL FP_CONTRACT OFF  // so that both kinds of source give the same bits
 #ifdef FROM_DOUBLE
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 #endif
@@ -21,7 +22,7 @@ typedef struct {
 #define LOAD(at) (float)((global const FROM *)(source + plan.source_start))[at]
 #endif
 #ifdef ONE
-#define LEVEL(at) (LOAD(at) < -ONE ? -ONE : LOAD(at))  // the lowest signed integer is -1 too
+#define LEVEL(at) fmax(LOAD(at), -ONE)  // the lowest signed integer is -1 too. A `?:` crashes rusticl
 #else
 #define LEVEL(at) LOAD(at)
 #define ONE 1.0f
@@ -30,10 +31,15 @@ typedef struct {
                                                (x) * plan.column_step + c * plan.channel_step) : 0)
 #define TAP(x, y) (float4)(CHANNEL(x, y, 0), CHANNEL(x, y, 1), CHANNEL(x, y, 2), CHANNEL(x, y, 3))
 #else
+// The sampler's own filter would round its weights, and spread an infinity that has none.
 #define SOURCE read_only image2d_t
+#define TEXEL(x, y) read_imagef(source, (int2)(plan.left + (x), plan.top + (int)n * plan.height + (y)))
+#ifdef ONE
+#define TAP(x, y) (TEXEL(x, y) * ONE + 0x1.8p23f - 0x1.8p23f)  // the integer, so that a buffer agrees
+#else
+#define TAP TEXEL
 #define ONE 1.0f
-#define TAP(x, y) read_imagef(source, (int2)(plan.left + (x), plan.top + (int)n * plan.height + (y)))
-constant sampler_t LINEAR = CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_CLAMP_TO_EDGE | CLK_FILTER_LINEAR;
+#endif
 #endif
 
 static inline float centre(int at, float scale, int length) {
@@ -56,15 +62,10 @@ kernel void resize(SOURCE source, global uchar *restrict target, const Plan plan
         const int stop = min(plan.columns, column + left);
         for (left -= stop - column; column < stop; column++, to += CHANNELS) {
             const float x = centre(column, plan.scale_x, plan.width);
-#ifdef FILTER
-            const float2 corner = (float2)(plan.left + 0.5f, plan.top + n * plan.height + 0.5f);
-            const float4 value = read_imagef(source, LINEAR, corner + (float2)(x, y));
-#else
             const int x0 = x, x1 = x0 + (x0 + 1 < plan.width), y0 = y, y1 = y0 + (y0 + 1 < plan.height);
             const float4 upper = blend(TAP(x0, y0), TAP(x1, y0), x - x0);
             const float4 lower = blend(TAP(x0, y1), TAP(x1, y1), x - x0);
             const float4 value = blend(upper, lower, y - y0) * (1 / ONE);
-#endif
             to[0] = value.x;
             if (CHANNELS > 1) to[1] = value.y;
             if (CHANNELS > 2) to[2] = value.z;

@@ -2,27 +2,34 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import struct
+from collections.abc import Sequence
 from math import prod
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from memruntime.device.device import Device
+from memruntime.device.kernels import Bound, enqueue, source_beside
 from memruntime.errors import ArgumentError, DTypeError
 from memruntime.kernels.batch import Operand, Spec, layouts
 from memruntime.kernels.context import KernelContext
-from memruntime.kernels.ops.dispatch import Function, c_type, launch
-from memruntime.kernels.ops.staging import as_buffer, filled, scratch_for
+from memruntime.kernels.ops.launching import Function, Region, as_dense, c_type, is_dense_buffer
 from memruntime.kernels.protocol import Kernel, Requirements, only_input
 from memruntime.layout.dtypes import Array
+from memruntime.layout.form import Form
 from memruntime.layout.layout import Layout, layout_of
-from memruntime.layout.scopes import GLOBAL
+from memruntime.layout.scopes import GLOBAL, TEXTURE
 from memruntime.layout.strides import Shape, ShapeLike, integers
+from memruntime.storage.commands import READ, REPLACE, Action
+from memruntime.storage.storage import View
 from memruntime.tensor import Tensor
-from memruntime.transfer.imagekernels import Rect
-from memruntime.transfer.windows import window_of
+from memruntime.transfer.bounds import exact_rect
 
-_RESIZE = Function(Path(__file__).with_suffix(".cl"), "resize", cpu_run=2048)
+_SOURCE = source_beside(__file__)
+_CPU_RUN = 2048
 _PLAN = struct.Struct("5q6i2f")
 _MAX_SIDE = 1 << 23  # beyond it, float32 cannot name the centre of a pixel
 
@@ -31,11 +38,11 @@ class Resize(Kernel):
     """`resize(x, (height, width))` gives float32, with pixel centres at halves and edges repeated.
 
     `x` is (H, W), (H, W, C) or (N, H, W, C) with up to 4 channels, or a batch of photos, which gives
-    one stacked tensor. A texture is read through the sampler, so a normalized one gives 0 to 1.
+    one stacked tensor. A normalized texture gives 0 to 1.
     `normalize=True` reads a buffer of integers in the same way.
     """
 
-    takes_any_size = True
+    takes_any_size = repeatable = True
 
     def setup(
         self,
@@ -64,7 +71,7 @@ class Resize(Kernel):
                 )
             stack, channels = (len(spec),), kinds.pop()
         result = layout_of((*stack, *sides, *channels), np.float32, scope)
-        return Requirements(result, scratch_for(result))
+        return Requirements(result)
 
     def run(
         self,
@@ -76,13 +83,11 @@ class Resize(Kernel):
         *,
         normalize: bool = False,
     ) -> None:
-        source, target = inputs[0], as_buffer(context, outputs[0])
-        if isinstance(source, Tensor):
-            _resize(context, target, source, normalize)
-        else:
-            for part, photo in zip(target, source, strict=True):
-                _resize(context, part, photo, normalize)
-        filled(outputs[0], target)
+        source, target, runtime = inputs[0], outputs[0], context.allocator.runtime
+        pairs = [(target, source)] if isinstance(source, Tensor) else zip(target, source, strict=True)
+        for part, photo in pairs:
+            if photo.size:
+                runtime.submit(_RESIZE, (part, photo), (REPLACE, READ), normalize or photo.normalized)
 
     @staticmethod
     def reference(array: Array, size: tuple[int, int], normalized: bool = False) -> Array:
@@ -117,53 +122,70 @@ def _check_photo(context: KernelContext, photo: Layout) -> None:
             "resize takes (H, W), (H, W, C) or (N, H, W, C) with at least one pixel and 1 to 4 "
             f"channels, not shape {photo.shape}; reshape or transpose it"
         )
-    c_type(photo.dtype, context._allocator.device, "resize")
+    c_type(photo.dtype, context.allocator.device, "resize")
     if photo.scope != GLOBAL and photo.dtype.kind != "f" and not photo.normalized:
         raise DTypeError(
-            f"resize: the sampler cannot filter a plain {photo.dtype} texture; "
+            f"resize: a plain {photo.dtype} texture has no values to blend; "
             "make it with normalized=True, or use scope='global'"
         )
 
 
-def _resize(context: KernelContext, target: Tensor, source: Tensor, normalize: bool) -> None:
-    layout = source.layout
-    if not layout.size:
-        return
-    stack, (height, width), rest = _split(layout.shape)
-    count, channels, (rows, columns) = prod(stack), prod(rest), _split(target.layout.shape)[1]
-    corner, steps = (0, 0), [0, 0, 0, 0]
-    if layout.scope == GLOBAL:
-        if any(step % layout.dtype.itemsize for step in (layout.offset, *layout.strides)):
-            return _resize(context, target, source.copy(), normalize)
-        name = c_type(layout.dtype, source.storage.allocator.device, "resize")
-        options = f"-DFROM={name} -DFROM_{name.upper()}"
-        if normalize and layout.dtype.kind != "f":
-            options += f" -DONE={np.iinfo(layout.dtype).max}.0f"
-        strides = (0,) * (not stack) + layout.strides + (0,) * (not rest)
-        steps = [step // layout.dtype.itemsize for step in strides]
-    else:
-        rect = _rectangle(source, width, count * height, channels)
-        if rect is None:
-            return _resize(context, target, source.copy("global.texture"), normalize)
-        # A filter gives the texels beyond a photo no weight, but a NaN there would still spread.
-        alone = count == 1 and source._own_image() is not None
-        corner, options = rect[:2], "-DFILTER" * (alone or layout.normalized)
-    pixels = count * rows * columns
-    sizes = width, height, columns, rows, *corner, width / columns, height / rows
-    options = f"{options} -DCHANNELS={channels}"
-    plan = _PLAN.pack(pixels, *steps, *sizes)
-    launch(context, _RESIZE, options, pixels, source, target, plan, as_image=layout.scope != GLOBAL)
+def _corner(source: Region) -> tuple[int, ...] | None:
+    """Where the view lies in an image whose texels are its pixels; () in a buffer; else None."""
+    slab, layout = source[0].slab, source[1]
+    if slab.image is None:
+        aligned = not any(step % layout.dtype.itemsize for step in (layout.offset, *layout.strides))
+        return () if aligned else None
+    stack, (height, width), channels = _split(layout.shape)
+    rect, format = exact_rect(slab, layout), slab.image.format
+    found = rect and (*rect[2:], format.channels, format.dtype, format.normalized, slab.image.kind)
+    wanted = width, prod(stack) * height, prod(channels), layout.dtype, layout.normalized, TEXTURE
+    return rect[:2] if rect and found == wanted else None
 
 
-def _rectangle(texture: Tensor, width: int, height: int, channels: int) -> Rect | None:
-    """Where the view lies in the image that it was derived from, if its pixels are texels there."""
-    if texture._claim is None:
+@functools.lru_cache(maxsize=1024)
+def _plan(result: Form, photo: Form, corner: tuple[int, ...], normalize: bool) -> tuple[str, int, bytes]:
+    """The options but for the C type, the pixels, and the plan."""
+    stack, (height, width), rest = _split(photo.shape)
+    rows, columns = _split(result.shape)[1]
+    strides = (0,) * (not stack) + photo.strides + (0,) * (not rest)
+    steps = [step // photo.dtype.itemsize for step in strides]
+    options, pixels = f"-DCHANNELS={prod(rest)}", prod(stack) * rows * columns
+    if normalize and photo.dtype.kind != "f":
+        options += f" -DONE={np.iinfo(photo.dtype).max}.0f"
+    sizes = width, height, columns, rows, *(corner or (0, 0)), width / columns, height / rows
+    return options, pixels, _PLAN.pack(pixels, *steps, *sizes)
+
+
+def _bound(device: Device, target: Region, source: Region, normalize: bool) -> Bound | None:
+    corner = _corner(source)
+    if corner is None or not is_dense_buffer(*target):
         return None
-    mirror, layout = texture._claim.mirror, texture.layout
-    window, format = window_of(mirror, layout), mirror.format
-    found = *window.rect[2:], format.channels, format.dtype, format.normalized
-    fits = window.exact and found == (width, height, channels, layout.dtype, layout.normalized)
-    return window.rect if fits else None
+    options, pixels, plan = _plan(target[1].form, source[1].form, corner, normalize)
+    if not corner:
+        name = c_type(source[1].dtype, device, "resize")
+        options += f" -DFROM={name} -DFROM_{name.upper()}"
+    function = Function.of(device, _SOURCE, "resize", options, _CPU_RUN)
+    return function.bind(pixels, target, source, plan)
 
 
+def _bind(blocks: list[Any], views: Sequence[View], normalize: bool) -> Bound | None:
+    target, source = ((block, view.layout) for block, view in zip(blocks, views, strict=True))
+    return _bound(views[0].storage.allocator.device, target, source, normalize)
+
+
+def _run(blocks: list[Any], views: Sequence[View], normalize: bool) -> None:
+    heap, source = views[0].storage.allocator, (blocks[1], views[1].layout)
+    if (bound := _bind(blocks, views, normalize)) is not None:
+        enqueue(heap.device.queue, bound)
+        return
+    readable = _corner(source) is not None
+    with (
+        contextlib.nullcontext(source) if readable else as_dense(heap, source, False) as source,
+        as_dense(heap, (blocks[0], views[0].layout), written=True) as target,
+    ):
+        enqueue(heap.device.queue, _bound(heap.device, target, source, normalize))  # type: ignore[arg-type]
+
+
+_RESIZE = Action("resize", _run, bind=_bind)
 resize = Resize()

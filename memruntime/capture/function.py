@@ -1,0 +1,242 @@
+"""`manager.capture`: a function that is recorded once for each kind of arguments."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import numbers
+import types
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from memruntime.capture.arena import Arena
+from memruntime.capture.recording import ARGUMENT, Placeholder, Recording, Source
+from memruntime.capture.replay import Replay
+from memruntime.capture.stopwatch import Stopwatch, Timing
+from memruntime.capture.values import Variable, constant_key
+from memruntime.errors import ArgumentError, ArgumentTypeError, CaptureError
+from memruntime.layout.layout import Layout, is_dense, placed
+from memruntime.layout.scopes import GLOBAL
+from memruntime.locking import locked
+from memruntime.tensor import Tensor
+
+MOST_RECORDINGS = 64
+_CONTAINERS = (tuple, list, dict)
+
+
+class _Returned(NamedTuple):
+    """A view of a result's Storage, or of that of argument number `index`."""
+
+    source: Source
+    layout: Layout
+    index: int | None
+
+
+class _Recorded(NamedTuple):
+    replay: Replay
+    returned: Any
+    variables: list[Variable]
+
+
+class Captured:
+    """Call it as the function. `timed(...)` also gives the device's time for each command."""
+
+    def __init__(self, manager: Any, function: Callable[..., Any], variables: Sequence[str]) -> None:
+        if not callable(function):
+            raise ArgumentTypeError(f"capture takes a function, not {function!r}")
+        functools.update_wrapper(self, function, updated=())
+        self._manager, self._function, self._heap = manager, function, manager.allocator()
+        self._positions = _positions(function, [variables] if isinstance(variables, str) else variables)
+        self._arena = Arena(self._heap, f"arena of {getattr(function, '__name__', 'a function')}")
+        self._recorded: OrderedDict[Hashable, list[_Recorded]] = OrderedDict()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(args, kwargs, None)
+
+    def __get__(self, instance: object, owner: object = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def timed(self, *args: Any, **kwargs: Any) -> tuple[Any, list[Timing]]:
+        watches: list[Stopwatch] = []
+        return self._call(args, kwargs, watches), watches[0].timings() if watches else []
+
+    @property
+    def arena_bytes(self) -> int:
+        """What its temporaries hold now, images included."""
+        return self._arena.nbytes
+
+    def close(self) -> None:
+        """Forget the recordings, and return their memory. A later call records again."""
+        locked(self._arena.lock, lambda: (self._recorded.clear(), self._arena.release()))
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], watches: Any) -> Any:
+        runtime = self._heap.runtime
+        if runtime.recorders and runtime.recorder():  # it becomes part of the outer function
+            args, kwargs = _mapped((args, kwargs), self._on_device)
+            return self._function(*args, **kwargs)
+        given: list[Any] = []
+        if self._positions:
+            args, kwargs, given = self._without_variables(args, kwargs)
+        tensors: list[Tensor] = []
+        key = self._key(args, tensors), self._key(kwargs, tensors) if kwargs else None
+        return locked(self._arena.lock, self._replay, key, args, kwargs, tensors, given, watches)
+
+    def _replay(
+        self, key: Hashable, args: Any, kwargs: Any, tensors: list[Tensor], given: Any, watches: Any
+    ) -> Any:
+        for recorded in self._recorded.get(key, ()):
+            if recorded.replay.suits(tensors):
+                self._recorded.move_to_end(key)
+                break
+        else:
+            recorded = self._record(args, kwargs, tensors, cautious=False)
+            if not recorded.replay.suits(tensors):
+                recorded = self._record(args, kwargs, tensors, cautious=True)
+            self._recorded[key] = [*self._recorded.pop(key, [])[1 - MOST_RECORDINGS :], recorded]
+            while sum(map(len, self._recorded.values())) > MOST_RECORDINGS:
+                self._recorded.popitem(last=False)
+        for variable, value in zip(recorded.variables, given):  # noqa: B905
+            variable.value = value
+        if watches is not None:
+            watches.append(Stopwatch(self._heap.device))
+        storages = recorded.replay.run(tensors, None, watches and watches[0])
+        if type(recorded.returned) is _Returned:
+            return _result(storages, tensors, recorded.returned)
+        return _mapped(recorded.returned, functools.partial(_result, storages, tensors))
+
+    def _record(self, args: Any, kwargs: Any, tensors: list[Tensor], cautious: bool) -> _Recorded:
+        recording, remaining = Recording(self._heap, cautious), iter(tensors)
+        variables = {name: Variable(name) for name in self._positions}
+        results: dict[Source, list[Layout]] = {}
+
+        def stand_in(value: Any) -> Any:
+            if isinstance(value, _Slot):
+                return variables[value.name]
+            return recording.argument(next(remaining)) if _is_array(value) else value
+
+        def described(value: Any) -> Any:
+            if not (isinstance(value, Tensor) and isinstance(value.storage, Placeholder)):
+                return value
+            source = recording.source_of(value.storage)
+            if source.kind == ARGUMENT:
+                return _Returned(source, value.layout, recording.arguments.index(source))
+            results.setdefault(source, []).append(value.layout)
+            return _Returned(source, value.layout, None)
+
+        with recording.active():
+            args, kwargs = _mapped((args, kwargs), stand_in)
+            returned = _mapped(self._function(*args, **kwargs), described)
+            del args, kwargs
+        recording.check_nothing_is_kept()
+        replay = Replay(recording, results, self._arena)
+        return _Recorded(replay, returned, list(variables.values()))
+
+    def _key(self, value: Any, tensors: list[Tensor]) -> Hashable:
+        """What the recording depends on. Tensors, and uploads of host arrays, go to `tensors`."""
+        if isinstance(value, Tensor):
+            if value.storage.allocator.runtime is not self._heap.runtime:
+                raise ArgumentError("an argument is of another manager; use manager.asarray on it")
+            tensors.append(value)
+            return value.layout.form
+        if isinstance(value, dict):
+            return dict, *((constant_key(k) if type(k) is not str else k, self._key(v, tensors)) for k, v in value.items())
+        if isinstance(value, _CONTAINERS):
+            return type(value), *[self._key(each, tensors) for each in value]
+        if _is_array(value):
+            return self._key(self._manager.asarray(value), tensors)
+        try:
+            return constant_key(value)
+        except TypeError:
+            if isinstance(value, np.void):
+                return value.dtype, value.tobytes()
+        if not isinstance(value, Hashable):
+            raise CaptureError(
+                f"a captured function cannot take a {type(value).__name__}, as a change to it would "
+                "go unseen; pass tensors, arrays and plain values, alone or in tuples, lists and dicts"
+            )
+        return type(value), value
+
+    def _on_device(self, value: Any) -> Any:
+        return self._manager.asarray(value) if _is_array(value) else value
+
+    def _without_variables(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The arguments with a `_Slot` for each variable, and the variables' values."""
+        listed, given = list(args), []
+        for name, (position, default, slot) in self._positions.items():
+            if position < len(listed):
+                value, listed[position] = listed[position], slot
+            else:
+                value, kwargs[name] = kwargs.get(name, default), slot
+            if type(value) not in (int, float) and not isinstance(value, numbers.Number | np.generic):
+                what = "missing" if value is inspect.Parameter.empty else f"a {type(value).__name__}"
+                raise ArgumentTypeError(f"variable {name!r} is {what}; pass a number")
+            given.append(value)
+        return tuple(listed), kwargs, given
+
+    def __repr__(self) -> str:
+        return f"<captured {getattr(self, '__name__', self._function)}>"
+
+
+class _Slot:
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+
+def _positions(function: Any, names: Sequence[str]) -> dict[str, tuple[int, Any, _Slot]]:
+    """Each variable's place among the positional arguments, and its default."""
+    parameters = inspect.signature(function).parameters if names else {}
+    found = {}
+    for name in names:
+        parameter = parameters.get(name)
+        if parameter is None or parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            raise ArgumentError(
+                f"variable {name!r} is no parameter of the function, which has "
+                f"{', '.join(parameters) or 'none'}"
+            )
+        position = 1 << 30 if parameter.kind == parameter.KEYWORD_ONLY else list(parameters).index(name)
+        found[name] = position, parameter.default, _Slot(name)
+    return found
+
+
+def _is_array(value: Any) -> bool:
+    if isinstance(value, np.generic | Variable | type):
+        return False
+    return any(hasattr(value, name) for name in ("__array__", "__array_interface__", "__dlpack__"))
+
+
+def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
+    """The same nest of tuples, lists and dicts, with each leaf changed."""
+    if isinstance(value, dict):
+        changed = value.copy()
+        changed.update((key, _mapped(each, change)) for key, each in value.items())
+        return changed
+    if not isinstance(value, _CONTAINERS) or type(value) is _Returned:
+        return change(value)
+    items = [_mapped(each, change) for each in value]
+    return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+
+
+def _result(storages: dict[Source, Any], tensors: list[Tensor], value: Any) -> Any:
+    if type(value) is not _Returned:
+        return value.value if isinstance(value, Variable) else value
+    source, layout, index = value
+    if index is None:
+        storage = storages[source]
+    else:
+        given = tensors[index]
+        storage = given.storage
+        layout = placed(layout.form, layout.offset + given.layout.offset - source.offset)
+        if layout == given.layout:
+            return given
+    if layout is source.texture or (layout.scope != GLOBAL and not _is_legal(storage, layout)):
+        return storage.allocator.view(storage, layout)
+    return storage.view_as(layout)
+
+
+def _is_legal(storage: Any, layout: Layout) -> bool:
+    """Whether a texture view needs an image of its own, unlike a slice of the Storage's."""
+    lone = storage.block is not None and storage.block.slab.image is not None
+    return not lone and is_dense(layout) and bool(storage.allocator.device.images.find(layout.form))

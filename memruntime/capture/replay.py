@@ -1,0 +1,168 @@
+"""A recording with its memory planned, ready to run on any arguments of its kind."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+from memruntime.capture.arena import Arena
+from memruntime.capture.elision import without_joins
+from memruntime.capture.planning import Plan, located, root
+from memruntime.capture.recording import ARGUMENT, CALL, RESULT, STATE, Recording, Source, Step
+from memruntime.capture.segment import Segment, labelled, submit
+from memruntime.capture.stopwatch import Stopwatch
+from memruntime.errors import Error
+from memruntime.layout.layout import Layout, placed
+from memruntime.layout.scopes import GLOBAL
+from memruntime.locking import locked
+from memruntime.storage.storage import Bytes, View
+
+Use = tuple[View, Layout]  # a step's view, and its layout as it was recorded
+
+
+class Replay:
+    """`results` are the sources that get a new Storage at each run, with the layouts returned."""
+
+    def __init__(
+        self, recording: Recording, results: dict[Source, list[Layout]], arena: Arena
+    ) -> None:
+        heap = recording.heap
+        self._runtime, self._arena, self._results = heap.runtime, arena, list(results)
+        self._arguments, self._apart = recording.arguments, recording.apart
+        self._cautious, self._needs_offsets = recording.cautious, recording.needs_offsets
+        self._sizes = [(source.offset, source.nbytes) for source in recording.arguments]
+        for source in results:
+            source.kind = RESULT
+        steps = recording.steps if heap.runtime.debug else without_joins(recording.steps)
+        plan = Plan(heap, steps)
+        self.needs = plan.needs
+        self._changing: dict[Source, list[Use]] = defaultdict(list)
+        self._as_buffer = {s for s, layouts in results.items() if any(e.scope == GLOBAL for e in layouts)}
+        self._sources: dict[int, Source] = {}
+        self.steps = [self._located(step, plan) for step in steps]
+        self._runs: list[Callable[[], object] | Step] = []
+        for (bindable, _), group in groupby(self.steps, self._kind):
+            alike = list(group)
+            self._runs += [self._segment(alike).run] if bindable else map(self._single, alike)
+        del self._sources
+
+    def suits(self, arguments: Sequence[View]) -> bool:
+        """Whether all that the function was told of its arguments holds for these."""
+        if self._needs_offsets and self._sizes != [
+            (each.layout.offset, each.storage.nbytes) for each in arguments
+        ]:
+            return False
+        if not self._apart:
+            return True
+        storages = dict(zip(self._arguments, (each.storage for each in arguments), strict=True))
+        return not any(
+            storages.get(first, first.storage).same_memory(storages.get(second, second.storage))
+            for first, second in self._apart
+        )
+
+    def allocate(self) -> None:
+        locked(self._arena.lock, self._arena.provide, self.needs)
+
+    def run(
+        self, arguments: Sequence[View], context: Any = None, stopwatch: Stopwatch | None = None
+    ) -> dict[Source, Any]:
+        """The Storage of each result. `context` goes to the steps that call Python."""
+        runtime = self._runtime
+        if runtime.recorders and (recorder := runtime.recorder()):
+            recorder.refuse("running a compiled graph")
+        results = {source: self._new(source) for source in self._results}
+        locked(self._arena.lock, self._run, arguments, results, context, stopwatch)
+        return results
+
+    def _run(
+        self,
+        arguments: Sequence[View],
+        results: dict[Source, Any],
+        context: Any,
+        stopwatch: Stopwatch | None,
+    ) -> None:
+        if self._arena.provided is not self.needs:
+            self._arena.provide(self.needs)
+        changing = self._changing
+        try:
+            for source, given in zip(self._arguments, arguments):  # noqa: B905
+                storage, shift = given.storage, given.layout.offset - source.offset
+                if storage.block is None:
+                    storage.check_usable()
+                elif storage.block.slab.image is not None and source in self._as_buffer:
+                    self._runtime.perform(storage.replicated)
+                for view, layout in changing.get(source, ()):
+                    view.storage = storage
+                    if view.layout.offset != layout.offset + shift:
+                        view.layout = placed(layout.form, layout.offset + shift)
+            for source, storage in results.items():
+                for view, _ in changing.get(source, ()):
+                    view.storage = storage
+            if stopwatch is not None:
+                self._run_timed(context, stopwatch)
+                return
+            for run in self._runs:
+                _call(run, context) if isinstance(run, Step) else run()
+        finally:
+            for uses in changing.values():  # they must not keep the caller's tensors alive
+                for view, _ in uses:
+                    view.storage = None
+
+    def _run_timed(self, context: Any, stopwatch: Stopwatch) -> None:
+        for label, steps in groupby(self.steps, lambda step: step.label):
+            for step in steps:
+                _call(step, context) if step.command.action is CALL else submit(self._runtime, step)
+            stopwatch.lap(label)
+
+    def _new(self, source: Source) -> Bytes:
+        if source.texture is None or source in self._as_buffer:
+            return source.heap.storage(source.nbytes, source.nbytes)  # type: ignore[no-any-return]
+        return source.heap.empty(source.texture).storage  # type: ignore[no-any-return]
+
+    def _located(self, step: Step, plan: Plan) -> Step:
+        """The step on real Storages, but for those that change from run to run."""
+        views = []
+        for recorded in step.command.views:
+            source, offset = root(recorded.storage)
+            layout = placed(recorded.layout.form, recorded.layout.offset + offset)
+            storage = source.storage
+            if source in plan.places:
+                place = plan.places[source]
+                storage, layout = self._arena.storage(place.storage), located(layout, place)
+            views.append(view := source.heap.view(storage, layout))  # type: ignore[arg-type]
+            self._sources[id(view)] = source
+            if source.kind in (ARGUMENT, RESULT):
+                self._changing[source].append((view, layout))
+                if layout.scope == GLOBAL:
+                    self._as_buffer.add(source)
+        return step._replace(command=step.command._replace(views=views))
+
+    def _kind(self, step: Step) -> tuple[bool, bool]:
+        """Launches on memory that changes are kept apart, so that the others stay bound."""
+        kinds = {self._sources[id(view)].kind for view in step.command.views}
+        bindable = step.command.action.bind is not None and not self._runtime.debug
+        return bindable, bool(kinds & {ARGUMENT, RESULT})
+
+    def _segment(self, steps: list[Step]) -> Segment:
+        watched: dict[object, View] = {}
+        moving: dict[object, View] = {}
+        for view in (view for step in steps for view in step.command.views):
+            source = self._sources[id(view)]
+            changes = source.kind in (ARGUMENT, RESULT)
+            watched[source if changes or source.kind == STATE else id(view.storage)] = view
+            if source.kind == ARGUMENT:
+                moving[source] = view
+        return Segment(self._runtime, steps, list(watched.values()), list(moving.values()))
+
+    def _single(self, step: Step) -> Callable[[], object] | Step:
+        return step if step.command.action is CALL else partial(submit, self._runtime, step)
+
+
+def _call(step: Step, context: Any) -> None:
+    try:
+        step.command.detail.function(context, *step.command.views)
+    except Error as error:
+        raise labelled(error, step.label) from error

@@ -1,0 +1,59 @@
+"""Python values in recordings: those that are frozen into one, and those that may change."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any, NoReturn
+
+import numpy as np
+
+from memruntime.errors import CaptureError
+from memruntime.storage.commands import Late
+from memruntime.storage.debug import calling_line
+
+_THEIR_OWN_KEY = frozenset((str, type(None), bytes, type, range, type(...)))
+
+
+def constant_key(value: Any) -> Hashable:
+    """Equal only for values that no code could tell apart. `TypeError` if it could change."""
+    kind = type(value)
+    if kind is int or kind in _THEIR_OWN_KEY:
+        return value  # type: ignore[no-any-return]
+    if kind is tuple:
+        return tuple(map(constant_key, value))
+    if kind in (float, bool, complex):
+        return kind, repr(value)  # 0.0 is not -0.0, and NaN is NaN
+    if isinstance(value, np.dtype):
+        return np.dtype, value
+    if isinstance(value, np.generic) and not isinstance(value, np.void):
+        return value.dtype, value.tobytes()
+    raise TypeError(kind)
+
+
+def _refuse(self: Variable, *arguments: Any, **named: Any) -> NoReturn:
+    raise CaptureError(
+        f"{calling_line()}: {self.name!r} is a variable, which Python code cannot use, as it does "
+        "not run again; pass it to a kernel as it is, or take it out of `variables`"
+    )
+
+
+class Variable(Late):
+    """Stands for a number while a function is recorded. It can only be passed to kernels."""
+
+    __slots__ = ("name",)
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __repr__(self) -> str:
+        return f"<variable {self.name}>"
+
+
+_BINARY = "add sub mul truediv floordiv mod divmod pow lshift rshift and or xor matmul"
+_OTHERS = "bool int float complex index neg pos abs invert round trunc floor ceil hash format str"
+for _name in (
+    *_BINARY.split(),
+    *(f"r{name}" for name in _BINARY.split()),
+    *f"{_OTHERS} lt le eq ne gt ge array array_ufunc".split(),
+):
+    setattr(Variable, f"__{_name}__", _refuse)
