@@ -7,12 +7,13 @@ import runpy
 import sys
 
 from memruntime.allocators.pool import Pool
-from memruntime.storage.allocator import POOLS
+from memruntime.storage.heap import POOLS
 
 
 class ExactPool(Pool):
-    def _open(self, place, key, charged, length, size, image):
-        return super()._open(place, key, charged, length, size if self.guard else length, image)
+    def _place(self, block, in_need=False):
+        block.size = block.size if self.guard else block.length
+        super()._place(block, in_need)
 
 
 POOLS["pooled"] = ExactPool

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from memruntime.allocator import Allocator
 from memruntime.allocators.stats import Stats
 from memruntime.device.discovery import devices
 from memruntime.errors import (
@@ -13,7 +14,6 @@ from memruntime.errors import (
     AxisError,
     BuildError,
     CaptureError,
-    OutOfRangeError,
     CorruptionError,
     DeviceError,
     DTypeError,
@@ -23,25 +23,24 @@ from memruntime.errors import (
     IndexingError,
     KernelNameError,
     OutOfMemoryError,
+    OutOfRangeError,
     ScopeError,
     StateError,
 )
 from memruntime.layout.layout import Layout
 from memruntime.layout.scopes import SCOPES, TEXTURE_SCOPES
 from memruntime.manager import LeakWarning, MemoryManager, default_manager
-from memruntime.allocator import Allocator
 from memruntime.tensor import BufferView, Storage, Tensor, TextureView
 from memruntime.transfer.asynchronous import copy_async
-from memruntime.transfer.handle import Transfer
 from memruntime.transfer.copying import copy
+from memruntime.transfer.handle import Transfer
 
 if TYPE_CHECKING:
     from memruntime.kernels.batch import Batch
     from memruntime.kernels.checker import check_kernel
     from memruntime.kernels.context import KernelContext
-    from memruntime.kernels.graph.compiled import CompiledGraph
+    from memruntime.kernels.graph.compiled import CompiledGraph, PendingRun
     from memruntime.kernels.graph.graph import Graph
-    from memruntime.kernels.graph.compiled import PendingRun
     from memruntime.kernels.ops.cast import cast
     from memruntime.kernels.ops.concat import concat
     from memruntime.kernels.ops.packing import pack, unpack
@@ -78,9 +77,6 @@ __all__ = [
     "BufferView",
     "BuildError",
     "CaptureError",
-    "OutOfRangeError",
-    "Transfer",
-    "copy_async",
     "CompiledGraph",
     "CorruptionError",
     "DTypeError",
@@ -97,6 +93,7 @@ __all__ = [
     "LeakWarning",
     "MemoryManager",
     "OutOfMemoryError",
+    "OutOfRangeError",
     "PendingRun",
     "Program",
     "Requirements",
@@ -106,10 +103,12 @@ __all__ = [
     "Storage",
     "Tensor",
     "TextureView",
+    "Transfer",
     "cast",
     "check_kernel",
     "concat",
     "copy",
+    "copy_async",
     "default_manager",
     "devices",
     "pack",

@@ -179,7 +179,12 @@ class MemoryManager:
         return tensor
 
     def _from_tensor(
-        self, tensor: Tensor, dtype: DType | None, scope: str | None, normalized: bool | None, name: str | None
+        self,
+        tensor: Tensor,
+        dtype: DType | None,
+        scope: str | None,
+        normalized: bool | None,
+        name: str | None,
     ) -> Tensor:
         tensor.storage.check_usable()
         if dtype is not None and dtype != tensor.dtype:
@@ -193,7 +198,9 @@ class MemoryManager:
         if ours and (wanted, normalized) == (tensor.scope, tensor.normalized):
             return tensor
         scope = scope or standalone_scope(tensor)
-        return self.empty(tensor.shape, tensor.dtype, scope, normalized, name=name).copy_from(tensor)
+        return self.empty(tensor.shape, tensor.dtype, scope, normalized, name=name).copy_from(
+            tensor
+        )
 
     def from_dlpack(self, data: Any, scope: str = GLOBAL, normalized: bool = False) -> Tensor:
         """A copy of any DLPack producer's array."""
@@ -324,7 +331,12 @@ def _like(like: Any, dtype: DTypeLike | None, scope: str | None) -> tuple[Shape,
         return array.shape, array.dtype if dtype is None else dtype, scope or GLOBAL, False
     scope = scope or standalone_scope(like)
     same = dtype is None or device_dtype(dtype) == like.dtype
-    return like.shape, like.dtype if same else dtype, scope, like.normalized and same and scope != GLOBAL
+    return (
+        like.shape,
+        like.dtype if same else dtype,
+        scope,
+        like.normalized and same and scope != GLOBAL,
+    )
 
 
 def _spill_cap(spill: Any) -> int | None:

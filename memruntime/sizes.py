@@ -10,7 +10,9 @@ from typing import Any
 
 from memruntime.errors import ArgumentError, ArgumentTypeError
 
-_SIZE = re.compile(r"\s*(\d{1,30}\.?\d{0,30}(?:e\d{1,2})?|\.\d{1,30})\s*(%|([kmgtp]?)(i?)b?)\s*", re.I)
+_SIZE = re.compile(
+    r"\s*(\d{1,30}\.?\d{0,30}(?:e\d{1,2})?|\.\d{1,30})\s*(%|([kmgtp]?)(i?)b?)\s*", re.I
+)
 
 
 def parse_size(size: Any, whole: int, what: str) -> int:

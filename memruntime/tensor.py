@@ -60,7 +60,9 @@ class Storage(Bytes):
                 self._provide(view)
             return view
         if not is_dense(layout):
-            raise ArgumentError("a new texture view is dense and aligned; make one, and then slice it")
+            raise ArgumentError(
+                "a new texture view is dense and aligned; make one, and then slice it"
+            )
         view, device = TextureView(self, layout), self.allocator.device
         alignment = image_alignment(device.memory, device.images.of(layout.form))
         in_place = block and alignment and not block.slab.image
@@ -330,7 +332,6 @@ class Tensor(View):
         return type(self)(storage, layout)
 
 
-
 def standalone_scope(view: View) -> str:
     """A derived view need not be a legal texture; a copy of such a one is a buffer."""
     layout = view.layout
@@ -348,5 +349,3 @@ class TextureView(Tensor):
     """A tensor that kernels take as an image."""
 
     __slots__ = ()
-
-

@@ -139,7 +139,7 @@ def fork_while_busy(paths):
     holding, forked = threading.Event(), threading.Event()
 
     def hold_the_lock():
-        with manager._runtime.device.lock:
+        with manager._runtime.lock:
             holding.set()
             forked.wait()
 

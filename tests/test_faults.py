@@ -16,7 +16,7 @@ from oracle import TEXTURE, assert_same, random_bits, read_by_kernel, write_by_k
 import memruntime as mr
 from memruntime.device import discovery, driver
 from memruntime.host import workers
-from memruntime.transfer import imagecopy, link
+from memruntime.transfer import images, link
 
 DRIVER_CALLS = [
     *("create_buffer", "create_image", "create_svm", "create_sub_buffer", "migrate"),
@@ -314,7 +314,7 @@ def test_an_unviewed_image_is_saved_with_no_memory_to_spare(fresh, paths, give_u
 
 def interrupted(action, nth):
     """Raise KeyboardInterrupt at the `nth` point of a transfer where Python looks for signals."""
-    files, counter = {module.__file__ for module in (link, workers, imagecopy)}, itertools.count()
+    files, counter = {module.__file__ for module in (link, workers, images)}, itertools.count()
 
     def profile(frame, event, argument):
         code = frame.f_code

@@ -5,7 +5,7 @@ import pytest
 from oracle import random_chain, random_factors
 
 import memruntime as mr
-from memruntime.layout.layout import share_bytes
+from memruntime.layout.overlap import share_bytes
 
 
 def elements(layout, base):

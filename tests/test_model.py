@@ -17,7 +17,7 @@ from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_a
 
 import memruntime as mr
 from memruntime.allocators.holes import Holes
-from memruntime.storage.coherence import Tracker
+from memruntime.storage.replicas import Replicas
 
 SETTINGS = settings(
     max_examples=15,
@@ -74,13 +74,12 @@ def test_long_run(managers, capsys):
 
 def break_coherence(monkeypatch):
     """A write to the buffer no longer makes the images stale."""
-    wrote = Tracker.wrote
+    begin_write = Replicas.begin_write
 
-    def forgetful(tracker, start, stop, mirror):
-        if mirror is not None:
-            wrote(tracker, start, stop, mirror)
+    def forgetful(replicas, block, layout):
+        return block.slab.is_image and begin_write(replicas, block, layout)
 
-    monkeypatch.setattr(Tracker, "wrote", forgetful)
+    monkeypatch.setattr(Replicas, "begin_write", forgetful)
 
 
 def break_merging(monkeypatch):
@@ -93,10 +92,10 @@ def break_lifetime(monkeypatch):
     release = mr.Storage.release
 
     def hasty(storage):
-        tracker = storage._tracker
-        if tracker is not None and tracker.block is not None and tracker.owns_block:
-            tracker.owns_block = False
-            storage.allocator.give(tracker.block)
+        replicas = storage.replicas
+        if replicas is not None and replicas.buffer is not None and not replicas.foreign:
+            replicas.dead, replicas.buffer.pins = True, 0
+            storage.allocator.give(replicas.buffer)
         release(storage)
 
     monkeypatch.setattr(mr.Storage, "release", hasty)

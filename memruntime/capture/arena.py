@@ -24,7 +24,9 @@ class Arena:
     @property
     def buffer_bytes(self) -> int:
         return sum(
-            need.nbytes for need in self._held.values() if getattr(need.request, "image", None) is None
+            need.nbytes
+            for need in self._held.values()
+            if getattr(need.request, "image", None) is None
         )
 
     @property

@@ -56,7 +56,9 @@ def without_joins(steps: list[Step]) -> list[Step]:
         if reader and _takes_parts(reader, whole, len(parts)):
             instead[time], instead[others[0][0]] = [], []
             for part, offset in placed:
-                command = Command(CALL, [_own(part)], [READ], reader.command.detail.for_part(offset))
+                command = Command(
+                    CALL, [_own(part)], [READ], reader.command.detail.for_part(offset)
+                )
                 following[_last_write(part.storage, time)].append(Step(command, reader.label))
             continue
         homes: dict[Source, int] = {}
@@ -66,7 +68,9 @@ def without_joins(steps: list[Step]) -> list[Step]:
                 homes[part.storage] = offset
             else:
                 there = View(whole, layout_of(part.layout.nbytes, BYTE, offset=offset))
-                here = View(part.storage, layout_of(there.layout.nbytes, BYTE, offset=part.layout.start))
+                here = View(
+                    part.storage, layout_of(there.layout.nbytes, BYTE, offset=part.layout.start)
+                )
                 copies.append(Step(Command(COPY, [there, here], [REPLACE, READ]), step.label))
         if homes and len(copies) <= _MOST_COPIES:
             instead[time] = copies
@@ -90,7 +94,9 @@ def _last_write(source: Source, before: int) -> int:
     """The step after which it has the value that it has at `before`."""
     if source.kind != TEMPORARY:
         return before
-    return max((when for when, _, how in source.uses if how & WRITES and when < before), default=before)
+    return max(
+        (when for when, _, how in source.uses if how & WRITES and when < before), default=before
+    )
 
 
 def _can_move_in(part: View, offset: int, time: int, steps: list[Step]) -> bool:
@@ -100,6 +106,8 @@ def _can_move_in(part: View, offset: int, time: int, steps: list[Step]) -> bool:
         and source.inside is None
         and part.layout.nbytes == source.nbytes
         and offset % source.heap.device.memory.alignment == 0
-        and not any(how & AS_IMAGE or (how & WRITES and when > time) for when, _, how in source.uses)
+        and not any(
+            how & AS_IMAGE or (how & WRITES and when > time) for when, _, how in source.uses
+        )
         and not is_private(source, steps)
     )

@@ -28,11 +28,11 @@ _CONTAINERS = (tuple, list, dict)
 
 
 class _Returned(NamedTuple):
-    """A view of a result's Storage, or of that of argument number `index`."""
+    """A view of a result's Storage, or of an argument's, given by its number."""
 
     source: Source
     layout: Layout
-    index: int | None
+    argument: int | None
 
 
 class _Recorded(NamedTuple):
@@ -44,12 +44,16 @@ class _Recorded(NamedTuple):
 class Captured:
     """Call it as the function. `timed(...)` also gives the device's time for each command."""
 
-    def __init__(self, manager: Any, function: Callable[..., Any], variables: Sequence[str]) -> None:
+    def __init__(
+        self, manager: Any, function: Callable[..., Any], variables: Sequence[str]
+    ) -> None:
         if not callable(function):
             raise ArgumentTypeError(f"capture takes a function, not {function!r}")
         functools.update_wrapper(self, function, updated=())
         self._manager, self._function, self._heap = manager, function, manager.allocator()
-        self._positions = _positions(function, [variables] if isinstance(variables, str) else variables)
+        self._positions = _positions(
+            function, [variables] if isinstance(variables, str) else variables
+        )
         self._arena = Arena(self._heap, f"arena of {getattr(function, '__name__', 'a function')}")
         self._recorded: OrderedDict[Hashable, list[_Recorded]] = OrderedDict()
 
@@ -70,7 +74,8 @@ class Captured:
 
     def close(self) -> None:
         """Forget the recordings, and return their memory. A later call records again."""
-        locked(self._arena.lock, lambda: (self._recorded.clear(), self._arena.release()))
+        locked(self._arena.lock, self._recorded.clear)
+        locked(self._arena.lock, self._arena.release)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], watches: Any) -> Any:
         runtime = self._heap.runtime
@@ -142,7 +147,10 @@ class Captured:
             tensors.append(value)
             return value.layout.form
         if isinstance(value, dict):
-            return dict, *((constant_key(k) if type(k) is not str else k, self._key(v, tensors)) for k, v in value.items())
+            return dict, *(
+                (constant_key(k) if type(k) is not str else k, self._key(v, tensors))
+                for k, v in value.items()
+            )
         if isinstance(value, _CONTAINERS):
             return type(value), *[self._key(each, tensors) for each in value]
         if _is_array(value):
@@ -170,8 +178,12 @@ class Captured:
                 value, listed[position] = listed[position], slot
             else:
                 value, kwargs[name] = kwargs.get(name, default), slot
-            if type(value) not in (int, float) and not isinstance(value, numbers.Number | np.generic):
-                what = "missing" if value is inspect.Parameter.empty else f"a {type(value).__name__}"
+            if type(value) not in (int, float) and not isinstance(
+                value, numbers.Number | np.generic
+            ):
+                what = (
+                    "missing" if value is inspect.Parameter.empty else f"a {type(value).__name__}"
+                )
                 raise ArgumentTypeError(f"variable {name!r} is {what}; pass a number")
             given.append(value)
         return tuple(listed), kwargs, given
@@ -196,7 +208,9 @@ def _positions(function: Any, names: Sequence[str]) -> dict[str, tuple[int, Any,
                 f"variable {name!r} is no parameter of the function, which has "
                 f"{', '.join(parameters) or 'none'}"
             )
-        position = 1 << 30 if parameter.kind == parameter.KEYWORD_ONLY else list(parameters).index(name)
+        position = (
+            1 << 30 if parameter.kind == parameter.KEYWORD_ONLY else list(parameters).index(name)
+        )
         found[name] = position, parameter.default, _Slot(name)
     return found
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import NamedTuple
 
-from memruntime.allocators.blocks import MOVABLE, WHOLE, Key, Request
+from memruntime.allocators.blocks import MOVABLE, WHOLE, Key, Placement, Request
 from memruntime.allocators.planner import plan
 from memruntime.capture.elision import is_private, note_uses
 from memruntime.capture.recording import CALL, TEMPORARY, Source, Step
@@ -38,7 +38,9 @@ class Need(NamedTuple):
 class Place(NamedTuple):
     storage: Hashable  # a key of the plan's `needs`
     offset: int = 0
-    pitch: tuple[int, int] | None = None  # in a wider image: the bytes of its own row, and of one there
+    pitch: tuple[int, int] | None = (
+        None  # in a wider image: the bytes of its own row, and of one there
+    )
 
 
 @dataclass(eq=False)
@@ -106,7 +108,7 @@ class Plan:
 
     def _share_buffers(self, sources: list[Source], exactly: bool) -> None:
         heap = self._heap
-        placement = MOVABLE if heap.device.memory.sub_buffers.may_overlap else WHOLE
+        placement: Placement = MOVABLE if heap.device.memory.sub_buffers.may_overlap else WHOLE
         classes: dict[Hashable, list[_Shared]] = defaultdict(list)
         for number, source in enumerate(sorted(sources, key=lambda source: -source.nbytes)):
             kind = "buffer", source.nbytes * exactly, number * heap.runtime.debug
@@ -123,12 +125,16 @@ class Plan:
             assert shape is not None
             grow = self._takes_larger(source, shape)
             kind = shape.format if grow else shape
-            homes.append((source, shape, kind, *self._take(classes[kind], source, shape.extent, grow)))
+            homes.append(
+                (source, shape, kind, *self._take(classes[kind], source, shape.extent, grow))
+            )
         for source, shape, kind, index, shared in homes:
             image = ImageShape.of(shape.format, shape.kind, shared.size)
             request = Request(image.nbytes, image.stored_bytes, image)
             self.needs[kind, index] = Need(request, image.nbytes, False)
-            pitch = None if image.row_bytes == shape.row_bytes else (shape.row_bytes, image.row_bytes)
+            pitch = (
+                None if image.row_bytes == shape.row_bytes else (shape.row_bytes, image.row_bytes)
+            )
             self.places[source] = Place((kind, index), 0, pitch)
 
     def _take(

@@ -175,7 +175,9 @@ class Recording:
                 self.refuse("using a tensor of another function that is being recorded")
             return storage.source
         if id(storage) not in self._state:
-            self._state[id(storage)] = Source(STATE, storage.allocator, storage.nbytes, None, storage)
+            self._state[id(storage)] = Source(
+                STATE, storage.allocator, storage.nbytes, None, storage
+            )
         return self._state[id(storage)]
 
     def check_nothing_is_kept(self) -> None:

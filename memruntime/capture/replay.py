@@ -40,7 +40,9 @@ class Replay:
         plan = Plan(heap, steps)
         self.needs = plan.needs
         self._changing: dict[Source, list[Use]] = defaultdict(list)
-        self._as_buffer = {s for s, layouts in results.items() if any(e.scope == GLOBAL for e in layouts)}
+        self._as_buffer = {
+            s for s, layouts in results.items() if any(e.scope == GLOBAL for e in layouts)
+        }
         self._sources: dict[int, Source] = {}
         self.steps = [self._located(step, plan) for step in steps]
         self._runs: list[Callable[[], object] | Step] = []
@@ -57,9 +59,11 @@ class Replay:
             return False
         if not self._apart:
             return True
-        storages = dict(zip(self._arguments, (each.storage for each in arguments), strict=True))
+        storages: dict[Source, Any] = dict(
+            zip(self._arguments, (each.storage for each in arguments), strict=True)
+        )
         return not any(
-            storages.get(first, first.storage).same_memory(storages.get(second, second.storage))
+            (first.storage or storages[first]).same_memory(second.storage or storages[second])
             for first, second in self._apart
         )
 

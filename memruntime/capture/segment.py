@@ -43,7 +43,9 @@ class Segment:
         self._slabs: list[Any] = []
         self._state: list[Any] = []
         self._copied = sum(
-            step.command.views[0].layout.nbytes for step in steps if step.command.action.moves == COPIES
+            step.command.views[0].layout.nbytes
+            for step in steps
+            if step.command.action.moves == COPIES
         )
         self._tried = False
         self._split: list[Segment | Step] = []  # around the steps that cannot be bound

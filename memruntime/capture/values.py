@@ -22,7 +22,7 @@ def constant_key(value: Any) -> Hashable:
     if kind is tuple:
         return tuple(map(constant_key, value))
     if kind in (float, bool, complex):
-        return kind, repr(value)  # 0.0 is not -0.0, and NaN is NaN
+        return kind.__name__.encode(), repr(value), ...  # 0.0 is not -0.0, and NaN is NaN
     if isinstance(value, np.dtype):
         return np.dtype, value
     if isinstance(value, np.generic) and not isinstance(value, np.void):

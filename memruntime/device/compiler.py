@@ -6,18 +6,15 @@ import contextlib
 import hashlib
 import re
 import shutil
-from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyopencl as cl
 
-from memruntime.device import binaries, driver
-from memruntime.device.discovery import describe, driver_version, is_pocl
+from memruntime.device import binaries, driver, rig
+from memruntime.device.discovery import describe, is_pocl
 from memruntime.device.includes import Includes, find_includes
 from memruntime.errors import BuildError
 
-_LINKER_REMEDY = "install it with `apt install binutils` or `dnf install binutils`"
 _COMPILER_REMEDY = (
     "install a newer driver, such as PoCL (`apt install pocl-opencl-icd`, or "
     "`conda install -c conda-forge pocl`), and binutils"
@@ -49,9 +46,9 @@ def build(context: cl.Context, device: cl.Device, source: str, options: str) -> 
 
 
 def build_in_full(context: cl.Context, device: cl.Device, source: str, options: str) -> Built:
-    # PoCL 3.0 would only find out at the first launch, and abort the process.
-    if is_pocl(device) and driver_version(device) < (3, 1) and shutil.which("ld") is None:
-        raise BuildError(f"PoCL needs the linker `ld` to run kernels; {_LINKER_REMEDY}")
+    # PoCL would only find out at the first launch, and then abort or drop it.
+    if is_pocl(device) and shutil.which("ld") is None and (fault := rig.kernel_fault(device)):
+        raise BuildError(fault)
     includes = find_includes(source, options)
     entry = binaries.entry_for(device, source, options, includes)
     if entry and (kept := binaries.load(entry)):

@@ -32,7 +32,9 @@ class Device:
         timing = cl.command_queue_properties.PROFILING_ENABLE
         if queue is None:
             context = cl.Context([discovery.select(wanted)])  # Intel's queue does not retain it
-            queue = cl.CommandQueue(context, properties=timing if profiling else 0)
+            queue = (
+                cl.CommandQueue(context, None, timing) if profiling else cl.CommandQueue(context)
+            )
         else:
             _check_queue(queue, wanted, profiling)
         self.public_queue = queue
@@ -96,6 +98,8 @@ def _check_queue(queue: cl.CommandQueue, wanted: discovery.DeviceLike, profiling
             "pass an in-order queue"
         )
     if profiling and not queue.properties & cl.command_queue_properties.PROFILING_ENABLE:
-        raise ArgumentError("profiling cannot be turned on later; make the queue with PROFILING_ENABLE")
+        raise ArgumentError(
+            "profiling cannot be turned on later; make the queue with PROFILING_ENABLE"
+        )
     if wanted is not None and discovery.select(wanted) != queue.device:
         raise ArgumentError("the queue is on another device than `device`; pass only one of them")

@@ -9,8 +9,8 @@ from __future__ import annotations
 import ctypes
 import functools
 import sys
-from math import gcd
 from collections.abc import Callable
+from math import gcd
 from typing import Any, ParamSpec, TypeVar
 
 import pyopencl as cl

@@ -60,7 +60,9 @@ class ImageShape(NamedTuple):
         plane, done = self.extent[1], 0
         while done < rect.height:
             (z, y), left = divmod(rect.y + done, plane), rect.height - done
-            height, depth = (min(plane - y, left), 1) if y or left < plane else (plane, left // plane)
+            height, depth = (
+                (min(plane - y, left), 1) if y or left < plane else (plane, left // plane)
+            )
             boxes.append((done, (rect.x, y, z), (rect.width, height, depth)))
             done += height * depth
         return boxes

@@ -43,7 +43,7 @@ class Kernels:
         kernel, index = self.borrow(), 0
         for memory in memories:
             kernel.set_arg(index, memory)
-            index += 1  # noqa: SIM113 - cheaper than `enumerate` for two
+            index += 1
         driver.set_bytes(kernel, index, packed)
         return self, kernel, (grid,), memories, None
 

@@ -31,7 +31,9 @@ class Memory:
         self.alignment: int = max(each.mem_base_addr_align // 8 for each in self.context.devices)
         self.releases = Releases(queue)
         self.sub_buffers = SubBuffers(paths)
-        self.own_queue = cl.CommandQueue(self.context, queue.device)  # never behind the caller's work
+        self.own_queue = cl.CommandQueue(
+            self.context, queue.device
+        )  # never behind the caller's work
         # Drivers allocate lazily. This flag makes a CPU's fail at once, and a first use a GPU's.
         self._on_host = is_cpu(queue.device)
         self._flags = cl.mem_flags.READ_WRITE | self._on_host * cl.mem_flags.ALLOC_HOST_PTR

@@ -95,7 +95,17 @@ class ImageSlab(DeviceSlab):
 class BufferSlab(DeviceSlab):
     """A buffer. A `foreign` one is the caller's own, who may have sub-buffers of it."""
 
-    __slots__ = ("_blocks", "_images", "_maker", "_parts", "buffer", "foreign", "host", "in_parts", "lent")
+    __slots__ = (
+        "_blocks",
+        "_images",
+        "_maker",
+        "_parts",
+        "buffer",
+        "foreign",
+        "host",
+        "in_parts",
+        "lent",
+    )
 
     def __init__(
         self, maker: Maker, size: int, buffer: Any, host: Array | None = None, foreign: bool = False

@@ -9,8 +9,8 @@ import numpy as np
 
 from memruntime.errors import ArgumentError, ArgumentTypeError, DTypeError, OutOfRangeError
 from memruntime.host import in_flight
-from memruntime.layout.strides import reach
 from memruntime.layout.dtypes import BYTE, Array, DType, device_dtype, raw_dtype
+from memruntime.layout.strides import reach
 
 _PYTHON_VALUES = (int, float, complex, str, bytes, list, tuple, range)
 
@@ -84,7 +84,8 @@ def native(array: Array, dtype: DType) -> Array:
 
 def span_of(array: Array) -> Array:
     """The bytes from the array's lowest to its highest, as a view."""
-    rising = array[(*(slice(None, None, -1 if stride < 0 else 1) for stride in array.strides), ...)]
+    flips: Any = (*(slice(None, None, -1 if stride < 0 else 1) for stride in array.strides), ...)
+    rising = array[flips]
     first = as_raw(rising)[(*(slice(1),) * array.ndim, None)].reshape(1).view(BYTE)
     length = reach(rising.shape, rising.strides)[1] + array.itemsize
     return np.lib.stride_tricks.as_strided(first, (length,), (1,))

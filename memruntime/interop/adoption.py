@@ -64,7 +64,9 @@ def _adopt_array(heap: Heap, array: Any, queue: Any) -> Any:
 def _usable_size(buffer: Any) -> int:
     """One of ours may be a little longer than its Storage."""
     lease = getattr(buffer, "memruntime_lease", None)
-    return int(buffer.size if lease is None else min(buffer.size, lease.storage.nbytes - lease.start))
+    return int(
+        buffer.size if lease is None else min(buffer.size, lease.storage.nbytes - lease.start)
+    )
 
 
 def _image_layout(heap: Heap, image: Any, shape: Any, dtype: Any) -> Layout:
@@ -73,7 +75,11 @@ def _image_layout(heap: Heap, image: Any, shape: Any, dtype: Any) -> Layout:
         raise ArgumentError("only 2D and 3D images and 2D arrays can be adopted; copy it to one")
     format, extent = heap.device.formats.of_image(image), _extent(image, scope)
     lease = getattr(image, "memruntime_lease", None)
-    if lease is not None and lease.block.slab.image and lease.storage.allocator.device is heap.device:
+    if (
+        lease is not None
+        and lease.block.slab.image
+        and lease.storage.allocator.device is heap.device
+    ):
         format = lease.block.slab.image.format  # which knows of padding
     if shape is None:
         shape = (*extent[::-1], format.channels)[: len(extent) + (format.channels > 1)]

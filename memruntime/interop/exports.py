@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import pyopencl as cl
 
-from memruntime.allocators.blocks import FIXED, WHOLE, Request
+from memruntime.allocators.blocks import FIXED, WHOLE, Placement, Request
 from memruntime.device.device import join_queues, own_reference
 from memruntime.errors import ArgumentError, ExportError
 from memruntime.interop import hooks
@@ -34,7 +34,7 @@ def new_buffer(heap: Heap, nbytes: int) -> Any:
     release_unmapped()
     hooks.hook_buffers()
     hooks.hook_arrays()
-    placement = FIXED if heap.device.memory.sub_buffers.may_overlap else WHOLE
+    placement: Placement = FIXED if heap.device.memory.sub_buffers.may_overlap else WHOLE
 
     def lend() -> Any:
         block: Any = heap.take_inside(Request(nbytes, nbytes, None, placement))

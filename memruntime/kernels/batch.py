@@ -83,7 +83,11 @@ class Batch(Sequence[Tensor]):
             return source.copy() if replicas is not None and replicas.may_hold(source) else source
         whole = View(self.storage, layout_of(self.storage.nbytes, BYTE))
         ours = source.storage.allocator.runtime is runtime
-        overlaps = runtime.may_overlap(source, whole) if ours else bool(replicas or source.storage.replicas)
+        overlaps = (
+            runtime.may_overlap(source, whole)
+            if ours
+            else bool(replicas or source.storage.replicas)
+        )
         return source.copy(GLOBAL) if overlaps else source
 
     def __contains__(self, value: object) -> bool:
@@ -195,7 +199,9 @@ def send(whole: View, placed: Sequence[Layout], sources: list[Any]) -> None:
     for layout, source in zip(placed, sources, strict=True):
         offset = whole.layout.offset + layout.offset
         if layout.size:
-            copying.copy(View(whole.storage, layout_of(layout.shape, layout.dtype).at(offset)), source)
+            copying.copy(
+                View(whole.storage, layout_of(layout.shape, layout.dtype).at(offset)), source
+            )
 
 
 def packed(whole: View, placed: Sequence[Layout], sources: list[Array]) -> Array:
@@ -207,4 +213,6 @@ def packed(whole: View, placed: Sequence[Layout], sources: list[Array]) -> Array
 
 
 def unpacked(data: Array, placed: Sequence[Layout]) -> list[Array]:
-    return [np.ndarray(each.shape, each.dtype, data, each.offset if each.size else 0) for each in placed]
+    return [
+        np.ndarray(each.shape, each.dtype, data, each.offset if each.size else 0) for each in placed
+    ]

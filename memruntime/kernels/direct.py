@@ -82,5 +82,7 @@ def _recorded(
         found = [positions.get((view.storage, view.layout), -1) for view in views]
         if -1 in found or action is CALL:
             return None
-        commands.append((action, None if found == list(range(len(operands))) else found, intents, detail))
+        commands.append(
+            (action, None if found == list(range(len(operands))) else found, intents, detail)
+        )
     return Known(operands[0].layout, commands, guards) if commands else None

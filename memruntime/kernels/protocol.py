@@ -53,7 +53,7 @@ class Kernel:
     """
 
     setup: Callable[..., Requirements]
-    run: Callable[..., None]
+    run: Callable[..., Any]
 
     # Promises that the requirements hold for smaller inputs too: see `Graph.upload`.
     takes_any_size: ClassVar[bool] = False
@@ -81,15 +81,20 @@ class Kernel:
         runtime, known = allocator.runtime, allocator.known_calls.get(key)
         if runtime.recorders and runtime.recorder():
             return _call(self, inputs, out, args, kwargs)
-        if type(known) is direct.Known and (not known.guards or purity.hold(known.guards, self)):
-            if out is None or _is_apart(out, known.output, inputs):
-                operands = [allocator.empty(known.output) if out is None else out, *inputs]
-                for action, positions, intents, detail in known.commands:
-                    views = operands if positions is None else [operands[at] for at in positions]
-                    runtime.submit(action, views, intents, detail)
-                return operands[0]
+        if (
+            type(known) is direct.Known
+            and (not known.guards or purity.hold(known.guards, self))
+            and (out is None or _is_apart(out, known.output, inputs))
+        ):
+            operands = [allocator.empty(known.output) if out is None else out, *inputs]
+            for action, positions, intents, detail in known.commands:
+                views = operands if positions is None else [operands[at] for at in positions]
+                runtime.submit(action, views, intents, detail)
+            return operands[0]
         result = _call(self, inputs, out, args, kwargs)
-        direct.note(allocator, key, self, inputs, lambda each: _call(self, each, None, args, kwargs))
+        direct.note(
+            allocator, key, self, inputs, lambda each: _call(self, each, None, args, kwargs)
+        )
         return result
 
     def writes_in_place(self, output: Operand, others: list[Operand]) -> bool:
@@ -150,7 +155,9 @@ def _call(kernel: Kernel, inputs: list[Any], out: Any, args: Any, kwargs: Any) -
 
 def _is_apart(out: Any, layout: Layout, inputs: list[Tensor]) -> bool:
     """Whether `out` is just like a new output, and in another Storage than the inputs."""
-    if not (isinstance(out, Tensor) and out.layout.form is layout.form and out.layout.offset % 32 == 0):
+    if not (
+        isinstance(out, Tensor) and out.layout.form is layout.form and out.layout.offset % 32 == 0
+    ):
         return False
     storage = out.storage
     for each in inputs:
@@ -253,5 +260,3 @@ def _check_outputs(kernel: Kernel, needs: Requirements, given: list[Operand]) ->
 
 def _form(spec: Spec) -> str:
     return f"a batch of {len(spec)}" if isinstance(spec, tuple) else "a tensor"
-
-

@@ -14,6 +14,7 @@ import math
 import sys
 import types
 from collections.abc import Callable, Iterable
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -23,14 +24,33 @@ from memruntime.launch.launcher import Launcher
 from memruntime.launch.program import Program
 from memruntime.tensor import Tensor
 
-Guards = list[tuple[Callable[[Any], Any], Any]]  # how to get a value given the kernel, and what it was
+Guards = list[
+    tuple[Callable[[Any], Any], Any]
+]  # how to get a value given the kernel, and what it was
 
 _MISSING = object()
 _EFFECTS = ("STORE_GLOBAL", "DELETE_GLOBAL", "STORE_ATTR", "DELETE_ATTR", "IMPORT_NAME")
-_BUILTINS = """abs all any bool dict divmod enumerate float int isinstance len list map max min range
-    reversed round slice sorted str sum super tuple zip TypeError ValueError""".split()
-_NUMPY = "dtype e inf nan pi prod".split()
-_OURS = "Layout Requirements cast concat copy pack resize unpack".split()
+_BUILTINS = (
+    *(
+        abs,
+        all,
+        any,
+        bool,
+        dict,
+        divmod,
+        enumerate,
+        float,
+        int,
+        isinstance,
+        len,
+        list,
+        map,
+        max,
+        min,
+    ),
+    *(range, reversed, round, slice, sorted, str, sum, super, tuple, zip, TypeError, ValueError),
+)
+_OURS = ["Layout", "Requirements", "cast", "concat", "copy", "pack", "resize", "unpack"]
 # These tell one call's tensors from another's, or lead out of the library.
 _TELLING = frozenset(("manager", "offset", "start", "stop", "storage", "storage_index"))
 
@@ -103,7 +123,9 @@ class _Reader:
             self._function(value)
         elif isinstance(value, types.ModuleType):
             known = value is math or value is np or value is sys.modules["memruntime"]
-            if not (known and names and all(_is_harmless(getattr(value, n, _MISSING)) for n in names)):
+            if not (
+                known and names and all(_is_harmless(getattr(value, n, _MISSING)) for n in names)
+            ):
                 raise _Impure
         elif not _is_harmless(value):
             raise _Impure
@@ -120,7 +142,7 @@ class _Reader:
         for code in codes:
             codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
             steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-            for step, following in zip(steps, steps[1:], strict=False):
+            for step, following in pairwise(steps):
                 name, takes = step.argval, following.opname in ("LOAD_ATTR", "LOAD_METHOD")
                 taken = [following.argval] * takes
                 if step.opname in _EFFECTS or (step.opname == "STORE_DEREF" and name in cells):
@@ -154,10 +176,11 @@ def _is_harmless(value: Any) -> bool:
     if isinstance(value, Program | Launcher | Tensor) or _is_ours(value):
         return True
     if isinstance(value, type) or callable(value):
-        named = [getattr(builtins, name) for name in _BUILTINS] + [getattr(np, n) for n in _NUMPY]
         is_number = isinstance(value, type) and issubclass(value, np.number)
         in_math = getattr(value, "__module__", None) == "math"
-        return is_number or in_math or any(value is each for each in named)
+        return (
+            is_number or in_math or any(value is each for each in (*_BUILTINS, np.dtype, np.prod))
+        )
     if type(value) is tuple:
         return all(map(_is_harmless, value))
     return _equal_constants(value, value)

@@ -115,7 +115,9 @@ class Binder:
                 (refresh := partial(_set_variables, kernel, variables))()
         return self._kernels, kernel, detail[0], handles, refresh
 
-    def _uses(self, blocks: list[Any], views: Sequence[View], viewed: list[Parameter]) -> list[_Use]:
+    def _uses(
+        self, blocks: list[Any], views: Sequence[View], viewed: list[Parameter]
+    ) -> list[_Use]:
         """The distinct views. Refuses overlaps on which drivers would disagree."""
         uses: list[_Use] = []
         overlapping: list[tuple[_Use, _Use]] = []
@@ -137,7 +139,9 @@ class Binder:
                 second.must_copy |= both[0].kind == both[-1].kind == POINTER
         return uses
 
-    def _run_with_stand_ins(self, blocks: list[Any], views: Sequence[View], detail: Any) -> cl.Event:
+    def _run_with_stand_ins(
+        self, blocks: list[Any], views: Sequence[View], detail: Any
+    ) -> cl.Event:
         if not detail[0]:
             return driver.marker(self._device.queue)  # type: ignore[no-any-return]
         uses = self._uses(blocks, views, detail[1])

@@ -15,7 +15,7 @@ from memruntime.launch.grid import plan_grid
 from memruntime.launch.signature import IMAGE, OTHER, POINTER, SCALAR, Parameter
 from memruntime.launch.sourcetext import SourceText
 from memruntime.layout.strides import integers
-from memruntime.storage.commands import AS_IMAGE, ANY_LARGER, READ, UPDATE, Action, holds_late
+from memruntime.storage.commands import ANY_LARGER, AS_IMAGE, READ, UPDATE, Action, holds_late
 from memruntime.storage.runtime import Runtime
 from memruntime.storage.storage import View
 
@@ -101,7 +101,9 @@ class Launcher:
                     others.append((parameter, None))
         if wait_for is not None:
             self._wait_for(wait_for)
-        event: cl.Event = runtime.submit(self._action, views, intents, (grids, viewed, numbers, others))
+        event: cl.Event = runtime.submit(
+            self._action, views, intents, (grids, viewed, numbers, others)
+        )
         return event
 
     def _wait_for(self, given: Any) -> None:

@@ -80,7 +80,12 @@ class Program:
             )
         self._runtime.device.check_open()
         try:
-            launcher = Launcher(self._runtime, *self._compiled.kernel(name), self._compiled.text, self._larger_images)
+            launcher = Launcher(
+                self._runtime,
+                *self._compiled.kernel(name),
+                self._compiled.text,
+                self._larger_images,
+            )
         except cl.Error as error:
             raise driver.translate(error) from error
         setattr(self, name, launcher)
@@ -121,7 +126,10 @@ class Programs:
         compiled, program = memory.compiled, memory.program() if memory.program else None
         if compiled is None or not compiled.built.includes.unchanged():
             compiled = memory.compiled = _Compiled(device.context, device.cl, source, options)
-        if program is None or (program._compiled, program._larger_images) != (compiled, larger_images):
+        if program is None or (program._compiled, program._larger_images) != (
+            compiled,
+            larger_images,
+        ):
             program = Program(runtime, source, options, larger_images, _compiled=compiled)
             memory.program = weakref.ref(program)
         return program

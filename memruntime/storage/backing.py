@@ -52,7 +52,8 @@ class DeviceBacking:
         if isinstance(old, HostSlab):
             driver.write_buffer(self._device.queue, target, old.host, to)
         else:
-            self._device.streamer.copy_buffer(target, to, *old.span(block.offset, nbytes), nbytes)
+            source, of = old.span(block.offset, nbytes)
+            self._device.streamer.copy_buffer(target, to, source, of, nbytes)
 
     @driver.translated
     def to_host(self, block: Any) -> Slab:

@@ -81,7 +81,9 @@ class Heap:
         return self.texture_class(self.storage(key, nbytes, layout), layout)
 
     def view(self, storage: Bytes, layout: Layout) -> Any:
-        return (self.buffer_class if layout.scope == GLOBAL else self.texture_class)(storage, layout)
+        return (self.buffer_class if layout.scope == GLOBAL else self.texture_class)(
+            storage, layout
+        )
 
     def _request(self, layout: Layout) -> Key:
         self.device.check_open()
@@ -121,7 +123,9 @@ class Heap:
         if budget.limit is None:
             return self.most_scratch
         spare = budget.limit - sum(pool.requested for pool in budget.pools)
-        return min(self.most_scratch, max(spare // 3, min(self.most_scratch, budget.limit // 64), 1))
+        return min(
+            self.most_scratch, max(spare // 3, min(self.most_scratch, budget.limit // 64), 1)
+        )
 
     def sync(self, target: Any, source: Any, start: int, stop: int) -> None:
         """Copy bytes between two replicas."""

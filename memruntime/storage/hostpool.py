@@ -131,7 +131,9 @@ class HostPool:
         if not self.pinned.classes:
             return False
         start, stop = byte_bounds(array)
-        return any(p.start <= start and stop <= p.stop for p in self.pinned.overlapping(start, stop))
+        return any(
+            p.start <= start and stop <= p.stop for p in self.pinned.overlapping(start, stop)
+        )
 
     def trim(self) -> None:
         locked(self._lock, self._trim)

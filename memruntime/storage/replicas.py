@@ -39,8 +39,10 @@ class Home(Protocol):
     """What replicas need of their allocator."""
 
     device: Device
-    give: Callable[[Block], None]
     in_use: list[Any]  # the replicas of the commands under way, and their blocks
+
+    @property
+    def give(self) -> Callable[[Block], None]: ...
 
     def detach(self, block: Block) -> bool: ...
 
@@ -100,7 +102,9 @@ class Replicas:
         self.charged, self.name = block.charged, block.name
         self.first: ImageShape | None = block.slab.image  # the image that the Storage began as
         self.buffer: Any = None if self.first else block
-        self.images: dict[tuple[int, ImageShape], Any] = {(0, self.first): block} if self.first else {}
+        self.images: dict[tuple[int, ImageShape], Any] = (
+            {(0, self.first): block} if self.first else {}
+        )
         self.host: Any = None
         self.holders = Holders(nbytes, block)
         self.viewers: dict[Block, weakref.WeakSet[Any]] = {}
@@ -108,7 +112,9 @@ class Replicas:
         self.ended: deque[Watcher] = deque()  # a finaliser leaves them here
         self.queues: dict[int, cl.CommandQueue] = {}  # others, on which outside code uses it
         self.foreign: dict[int, Any] = {}  # the caller's own objects, if it began as one of those
-        self.host_memory: tuple[int, int] | None = None  # addresses, if the caller may have an array
+        self.host_memory: tuple[int, int] | None = (
+            None  # addresses, if the caller may have an array
+        )
         self.mapped = self.read_only = False
         self.overlaps = False  # transfers on other queues want to know its last use
         self._row_bytes = self.first.row_bytes if self.first else 0

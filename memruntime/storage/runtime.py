@@ -226,7 +226,8 @@ class Runtime:
                     opened.append((replicas, view.layout, intent & WRITES))
                     if self.spill is not None:
                         self.spill.touch(replicas)
-            blocks, writes = [], []
+            blocks: list[Block] = []
+            writes: list[tuple[Replicas, Block, Layout]] = []
             for replicas, view, intent in uses:
                 if replicas is None:
                     blocks.append(view.storage.block or _ready_now(view, intent))

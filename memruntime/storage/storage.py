@@ -66,7 +66,9 @@ class Bytes:
         replicas = self.replicas
         if replicas is not None:
             replicas.name = name
-        for block in [self.block] if replicas is None else [replicas.buffer, *replicas.images.values()]:
+        for block in (
+            [self.block] if replicas is None else [replicas.buffer, *replicas.images.values()]
+        ):
             if block is not None and block.charged == self.nbytes:
                 block.name = name
 

@@ -73,12 +73,12 @@ def _describe(device: cl.Device) -> dict[str, Any]:
 
 def _padded_textures(manager: MemoryManager) -> dict[int, list[str]]:
     """For each channel count, the dtypes for which a wider image stands in."""
-    choose = manager.allocator().texture_format
+    images = manager.allocator().device.images
     return {
         channels: [
             dtype.name
             for dtype in TEXTURE_DTYPES
-            if choose(Layout((1, 1, channels), dtype, TEXTURE_SCOPES[0])).padded
+            if images.of(Layout((1, 1, channels), dtype, TEXTURE_SCOPES[0]).form).format.padded
         ]
         for channels in (1, 2, 3)
     }

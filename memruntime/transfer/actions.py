@@ -187,7 +187,9 @@ def _upload(blocks: list[Any], views: Sequence[View], array: Array) -> None:
     paths = heap.device.paths  # the other byte order: a part at a time
     for key in pieces(array.shape, array.itemsize, min(heap.most_scratch, 4 * paths.chunk_bytes)):
         part = array[key]
-        native = host_array(heap.runtime, part.shape, layout.dtype, part.nbytes >= paths.pooled_bytes)
+        native = host_array(
+            heap.runtime, part.shape, layout.dtype, part.nbytes >= paths.pooled_bytes
+        )
         if part.dtype.names:
             assign(native, part)
         else:

@@ -144,10 +144,10 @@ class _Crossing:
         exported = replicas.queues or replicas.watchers.overlapping(layout.start, layout.stop)
         whole = layout.contiguous and layout.nbytes == replicas.nbytes
         aside = aside and not exported
-        if aside and whole and not (replicas.images or replicas.first):
-            if heap.detach(replicas.need_buffer()):
-                Landing(self.stage, replicas, 0, replicas.nbytes, self._aside(replicas))
-                return
+        whole = whole and not (replicas.images or replicas.first)
+        if aside and whole and heap.detach(replicas.need_buffer()):
+            Landing(self.stage, replicas, 0, replicas.nbytes, self._aside(replicas))
+            return
         staging = self._staging_buffer() if aside else None
         if staging is not None and not self.inward:
             runtime.at_rest(copying.copy, staging, view)
@@ -187,7 +187,10 @@ class _Crossing:
         self.stage.kept.append(replicas)
         self.runtime.traffic.uploaded_bytes += nbytes * inward
         self.runtime.traffic.downloaded_bytes += nbytes * (not inward)
-        enqueue, first = driver.write_buffer if inward else driver.read_buffer, self.dense.ctypes.data
+        enqueue, first = (
+            driver.write_buffer if inward else driver.read_buffer,
+            self.dense.ctypes.data,
+        )
 
         def move(part: Array) -> None:
             at = part.ctypes.data - first
@@ -247,7 +250,8 @@ class _Crossing:
         if len(self.runtime.transfers) >= _MOST_IN_FLIGHT:
             return False
         staged = sum(stage.staged_bytes for stage in self.runtime.transfers.copy())
-        return staged + self.array.nbytes <= _MOST_STAGED * self.view.storage.allocator.most_scratch
+        most: int = _MOST_STAGED * self.view.storage.allocator.most_scratch
+        return staged + self.array.nbytes <= most
 
 
 def _unstage(stage: Stage, join: Callable[[], None], view: View, staging: View) -> None:
@@ -265,7 +269,9 @@ def _without_waiting(blocks: list[Any], views: Sequence[View], detail: Any, inwa
 
     def move(block: Any, offset: int, data: Array) -> None:
         buffer, start = block.slab.place(block)
-        events.append(enqueue(heap.device.queue, buffer, as_bytes(data), start + offset, gates, False))
+        events.append(
+            enqueue(heap.device.queue, buffer, as_bytes(data), start + offset, gates, False)
+        )
 
     if block.slab.image is None and layout.contiguous:
         move(block, layout.offset, array)
@@ -281,8 +287,8 @@ def _without_waiting(blocks: list[Any], views: Sequence[View], detail: Any, inwa
                 move(scratch, 0, array[key])
 
 
-_SEND = Action("start upload", lambda *command: _without_waiting(*command, True), UPLOADS)
-_RECEIVE = Action("start download", lambda *command: _without_waiting(*command, False), DOWNLOADS)
+_SEND = Action("start upload", partial(_without_waiting, inward=True), UPLOADS)
+_RECEIVE = Action("start download", partial(_without_waiting, inward=False), DOWNLOADS)
 
 
 def _between_tensors(target: View, source: View, flat: bool) -> list[Stage]:

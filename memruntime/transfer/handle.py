@@ -148,7 +148,7 @@ class Landing:
             return True
         if not wait and any(event.command_execution_status > 0 for event in stage.events[::-1]):
             return False
-        runtime.unrecorded(lambda: self._replicas in runtime.in_use or self._now())
+        runtime.unrecorded(lambda: None if self._replicas in runtime.in_use else self._now())
         return stage.landing is None
 
     def _now(self) -> None:

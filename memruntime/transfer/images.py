@@ -152,13 +152,16 @@ def _by_way_of(
     """Through `wide`, which has the texels as the image stores them."""
     format, (buffer, start) = image.image.format, block.slab.place(block)
     ends = (buffer, start + offset), wide.slab.place(wide)
+    source: imagekernels.Place
+    target: imagekernels.Place
     source, target = ends if inward else ends[::-1]
     if not inward:
         _by_driver(device, image, band, wide, 0, inward)
     if format.padded:
         imagekernels.repack(device, "pad" if inward else "unpad", format, band, source, target)
     else:
-        device.streamer.copy_buffer(*target, *source, _dense_bytes(image.image, band))
+        nbytes = _dense_bytes(image.image, band)
+        device.streamer.copy_buffer(target[0], target[1], source[0], source[1], nbytes)
     if inward:
         _by_driver(device, image, band, wide, 0, inward)
 
@@ -239,12 +242,16 @@ def _as_stored(runtime: Runtime, image: ImageSlab, rect: Rect, data: Array, inwa
     def move(at: int, part: Array) -> list[cl.Event]:
         boxes = shape.boxes(_rows(rect, at // row_bytes, part.nbytes // row_bytes))
         return [
-            enqueue(queue, image.handle, origin, region, part[done * row_bytes :], 0, 0, None, False)
+            enqueue(
+                queue, image.handle, origin, region, part[done * row_bytes :], 0, 0, None, False
+            )
             for done, origin, region in boxes
         ]
 
     plane = shape.extent[1]
-    by_planes = not (rect.y % plane or rect.height % plane) and plane * row_bytes <= paths.chunk_bytes
+    by_planes = (
+        not (rect.y % plane or rect.height % plane) and plane * row_bytes <= paths.chunk_bytes
+    )
     link.in_parts(runtime, data.reshape(-1, row_bytes * (plane if by_planes else 1)), move, inward)
 
 
@@ -262,8 +269,8 @@ def _mapped(
         shape = depth, height, width * image.image.format.stored_texel_bytes
         mapped = np.lib.stride_tricks.as_strided(first, shape, (plane_pitch, pitch, 1))
         dense = data[: mapped.size].reshape(shape)
-        ends = (mapped, dense) if inward else (dense, mapped)
-        copy_host(*ends, runtime.device.paths.large_bytes)
+        target, source = (mapped, dense) if inward else (dense, mapped)
+        copy_host(target, source, runtime.device.paths.large_bytes)
     finally:
         first.base.release(queue)
 

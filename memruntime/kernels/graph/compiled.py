@@ -66,6 +66,7 @@ class CompiledGraph:
         self._changeable: set[int] = set()
         self._arena = Arena(allocator, "graph arena")
         self._replay: Replay | None = None
+        self._guards: list[tuple[Any, purity.Guards]] = []
         self._record()
         self.arena_bytes = self._arena.buffer_bytes
 
@@ -145,9 +146,17 @@ class CompiledGraph:
     def _result(self, id: Hashable, run: Run, storages: dict[Any, Any]) -> Any:
         placed = self._placed[id]
         if id not in self._kept:
-            return unpacked(run.downloads[id], placed) if isinstance(placed, tuple) else run.downloads[id]
+            return (
+                unpacked(run.downloads[id], placed)
+                if isinstance(placed, tuple)
+                else run.downloads[id]
+            )
         storage = storages[self._kept[id]]
-        return Batch(storage, placed) if isinstance(placed, tuple) else self._allocator.view(storage, placed)
+        return (
+            Batch(storage, placed)
+            if isinstance(placed, tuple)
+            else self._allocator.view(storage, placed)
+        )
 
     def _check_open(self) -> None:
         self._allocator.device.check_open()
@@ -184,7 +193,10 @@ class CompiledGraph:
         """Another manager's tensors are read before any lock of ours is taken."""
         if isinstance(given, list):
             return list(map(self._on_this_manager, given))
-        foreign = isinstance(given, Tensor) and given.storage.allocator.runtime is not self._allocator.runtime
+        foreign = (
+            isinstance(given, Tensor)
+            and given.storage.allocator.runtime is not self._allocator.runtime
+        )
         return given.numpy() if foreign else given
 
     def _check_size(self, step: Step, inputs: dict[Hashable, Any]) -> None:
@@ -194,7 +206,9 @@ class CompiledGraph:
         if key in self._sizes_checked or not isinstance(call, Call):
             return
         specs = [
-            layouts(value.spec)[0].dense(inputs[ids[value]].shape) if value.or_smaller else value.spec
+            layouts(value.spec)[0].dense(inputs[ids[value]].shape)
+            if value.or_smaller
+            else value.spec
             for value in step.reads
         ]
         if specs != [value.spec for value in step.reads]:

@@ -53,8 +53,10 @@ class Lowered:
     def _lower(self, step: Step) -> None:
         instruction, operands = step.instruction, self._operands
         for value in (*step.writes, *step.scratch):
-            is_constant = value.constant is not None
-            operands[value] = value.constant if is_constant else allocate(self._allocator, value.spec)  # type: ignore[assignment]
+            constant = value.constant
+            operands[value] = (
+                allocate(self._allocator, value.spec) if constant is None else constant
+            )
         reads, writes = ([operands[value] for value in each] for each in (step.reads, step.writes))
         if isinstance(instruction, Upload):
             id = instruction.writes[0]
@@ -88,7 +90,9 @@ class Lowered:
         kernel, recording = call.kernel, self.recording
         scratch: list[Any] = [self._operands[value] for value in step.scratch]
         operands, first = [*writes, *reads, *scratch], len(recording.steps)
-        frozen = id(kernel) not in self._changeable and _is_frozen((*call.args, *call.kwargs.values()))
+        frozen = id(kernel) not in self._changeable and _is_frozen(
+            (*call.args, *call.kwargs.values())
+        )
         guards = purity.guards_of(kernel, ["run"]) if frozen else None
         if guards is not None:
             try:
@@ -96,7 +100,9 @@ class Lowered:
                 run_checked(kernel, context, writes, reads, call.args, call.kwargs)
             except CaptureError:  # it needs the host, and has had no other effect
                 guards, recording.refusal = None, None
-        smaller = {len(writes) + at: self._input_ids[v] for at, v in enumerate(step.reads) if v.or_smaller}
+        smaller = {
+            len(writes) + at: self._input_ids[v] for at, v in enumerate(step.reads) if v.or_smaller
+        }
         if guards is not None:
             self.guards[id(kernel)] = kernel, guards
             if not smaller:
@@ -107,7 +113,9 @@ class Lowered:
             for view, intent in zip(command.views, command.intents, strict=True):
                 seen[view.storage] = seen.get(view.storage, READ) | intent & (AS_IMAGE | WRITES)
         del recording.steps[first:]
-        private = guards is None or bool(scratch) or any(isinstance(each, Batch) for each in operands)
+        private = (
+            guards is None or bool(scratch) or any(isinstance(each, Batch) for each in operands)
+        )
         intents = [
             UPDATE | AS_IMAGE * (_as_tensor(each).scope != GLOBAL)
             if private
@@ -115,7 +123,9 @@ class Lowered:
             for each in operands
         ]
         specs = [each.layout for each in operands]
-        run = functools.partial(_run, self._allocator, call, specs, (len(writes), len(reads)), smaller)
+        run = functools.partial(
+            _run, self._allocator, call, specs, (len(writes), len(reads)), smaller
+        )
         recording.call(capture.Call(run, private), [_as_tensor(each) for each in operands], intents)
 
     def _call(self, call: capture.Call, operands: list[Operand], intents: list[int]) -> None:
@@ -149,7 +159,9 @@ def _corner(room: Any, shape: tuple[int, ...]) -> Any:
 
 def _upload(id: Hashable, spec: Spec, run: Run, room: Tensor) -> None:
     if room.layout.size:
-        run.upload(id, _corner(room, run.inputs[id].shape) if isinstance(spec, Layout) else room, spec)
+        run.upload(
+            id, _corner(room, run.inputs[id].shape) if isinstance(spec, Layout) else room, spec
+        )
 
 
 def _run(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
+from memruntime.allocator import Allocator
 from memruntime.errors import ArgumentError, Error
 from memruntime.kernels.batch import Operand, Spec, in_scope
 from memruntime.kernels.context import KernelContext
@@ -17,9 +18,6 @@ from memruntime.kernels.graph.instructions import (
     Upload,
 )
 from memruntime.kernels.protocol import requirements_of
-from memruntime.layout.layout import Layout
-from memruntime.layout.scopes import GLOBAL
-from memruntime.storage.allocator import Allocator
 
 _TUPLE = ". A tuple is one id: put several in a list"
 

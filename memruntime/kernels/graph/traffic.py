@@ -98,10 +98,14 @@ class Run:
         pairs = []
         for id, start in starts.items():
             data = self.inputs[id]
-            own = self.inputs[id] = np.ndarray(data.shape, data.dtype.newbyteorder("="), pooled, start)
+            own = self.inputs[id] = np.ndarray(
+                data.shape, data.dtype.newbyteorder("="), pooled, start
+            )
             keys = pieces(data.shape, data.itemsize, max(paths.chunk_bytes // 2, total // 64))
             pairs += [(own[key], data[key]) for key in keys]
-        share(_copy_pairs, pairs, min(usable_threads(), len(pairs), 1 + total // paths.pooled_bytes))
+        share(
+            _copy_pairs, pairs, min(usable_threads(), len(pairs), 1 + total // paths.pooled_bytes)
+        )
         self._copied.update(starts)
 
 

@@ -146,7 +146,9 @@ def _c_types(device: Device, source: DType, target: DType) -> tuple[str, str]:
 
 def _bound(target: Region, source: Region, detail: Any) -> Bound:
     function, count = detail[0], target[1].size
-    bound: Bound = function.bind(-(-count // _LANES), target, source, _COUNT.pack(count) + detail[1])
+    bound: Bound = function.bind(
+        -(-count // _LANES), target, source, _COUNT.pack(count) + detail[1]
+    )
     return bound
 
 
@@ -154,7 +156,9 @@ def _bind(blocks: list[Any], views: Sequence[View], detail: Any) -> Bound | None
     (into, out_of), to, of = blocks, views[0].layout, views[1].layout
     if not (is_dense_buffer(into, to) and is_dense_buffer(out_of, of)):
         return None
-    return None if into is out_of and share_bytes(to, of) else _bound((into, to), (out_of, of), detail)
+    return (
+        None if into is out_of and share_bytes(to, of) else _bound((into, to), (out_of, of), detail)
+    )
 
 
 def _run(blocks: list[Any], views: Sequence[View], detail: Any) -> None:

@@ -72,7 +72,9 @@ def _run(blocks: list[Any], views: Sequence[View], axis: int) -> None:
             _gather(heap, target, blocks[1:], views[1:], axis)
 
 
-def _gather(heap: Heap, target: Region, blocks: list[Any], views: Sequence[View], axis: int) -> None:
+def _gather(
+    heap: Heap, target: Region, blocks: list[Any], views: Sequence[View], axis: int
+) -> None:
     tables, left = _tables(heap.device, target[1], blocks, views, axis)
     while tables:
         enqueue(heap.device.queue, _bound(heap.device, target, axis, tables.pop()))

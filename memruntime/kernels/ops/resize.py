@@ -84,10 +84,14 @@ class Resize(Kernel):
         normalize: bool = False,
     ) -> None:
         source, target, runtime = inputs[0], outputs[0], context.allocator.runtime
-        pairs = [(target, source)] if isinstance(source, Tensor) else zip(target, source, strict=True)
+        pairs = (
+            [(target, source)] if isinstance(source, Tensor) else zip(target, source, strict=True)
+        )
         for part, photo in pairs:
             if photo.size:
-                runtime.submit(_RESIZE, (part, photo), (REPLACE, READ), normalize or photo.normalized)
+                runtime.submit(
+                    _RESIZE, (part, photo), (REPLACE, READ), normalize or photo.normalized
+                )
 
     @staticmethod
     def reference(array: Array, size: tuple[int, int], normalized: bool = False) -> Array:
@@ -144,7 +148,9 @@ def _corner(source: Region) -> tuple[int, ...] | None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(result: Form, photo: Form, corner: tuple[int, ...], normalize: bool) -> tuple[str, int, bytes]:
+def _plan(
+    result: Form, photo: Form, corner: tuple[int, ...], normalize: bool
+) -> tuple[str, int, bytes]:
     """The options but for the C type, the pixels, and the plan."""
     stack, (height, width), rest = _split(photo.shape)
     rows, columns = _split(result.shape)[1]

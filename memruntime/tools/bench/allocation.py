@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from memruntime.layout.dtypes import Array
-from memruntime.storage.storage import Storage
-from memruntime.tensor import Tensor
+from memruntime.tensor import Storage, Tensor
 from memruntime.tools.bench.loads import KIB, MIB, RGB_4K, TEXTURE, Load, rgba, vector
 from memruntime.tools.bench.peers import CUPY, Peer
 from memruntime.tools.bench.plain import cl, image_format

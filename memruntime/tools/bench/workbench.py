@@ -93,7 +93,7 @@ class Workbench:
 
     def link_limit(self, nbytes: int, upward: bool) -> Way:
         """A transfer of page-locked memory, or a copy on the host where memory is shared."""
-        if not self.manager.paths.pinned_staging:
+        if not self.manager.paths.side_queues:
             source = self.data(Load("", (nbytes,), "uint8"))
             destination = np.empty_like(source)
             return Way(lambda: np.copyto(destination, source), None)
@@ -124,4 +124,4 @@ class Workbench:
 def _device_kind(device: Any) -> str:
     if is_cpu(device):
         return CPU
-    return DISCRETE_GPU if choose_paths(device, "").pinned_staging else OTHER_DEVICE
+    return DISCRETE_GPU if choose_paths(device, "").side_queues else OTHER_DEVICE

@@ -23,9 +23,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import memruntime
+from memruntime.allocator import Allocator, observers
 from memruntime.allocators import snapshot
 from memruntime.errors import Error, FileError
-from memruntime.storage.allocator import Allocator, observers
 
 _FINISHED = "finished"
 _UNSAVED = "unsaved"
@@ -84,7 +84,7 @@ class _Watched:
             print(f"{type(error).__name__}: {error}", file=sys.stderr)
         device = self._runtime.device
         stats = dataclasses.replace(self._pool.stats(), host_bytes=self._runtime.host.reserved)
-        traffic = dataclasses.asdict(device.traffic)
+        traffic = dataclasses.asdict(self._runtime.traffic)
         data = snapshot.capture(self._pool, stats, device.name, traffic, self._recorder)
         snapshot.save(data, self._path)
 
