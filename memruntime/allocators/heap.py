@@ -100,8 +100,11 @@ class Heap:
             self.peak_used = self.used
         self.carve(slab, start, slab.address + block.offset, size)
 
-    def place(self, block: Block, huge: int) -> bool:
-        """`best_fit` and `occupy` in one. It declines to cut an empty slab into two huge parts."""
+    def place(self, block: Block, huge: int, alignment: int) -> bool:
+        """`best_fit` and `occupy` in one. It declines to cut an empty slab into two huge parts.
+
+        A large block keeps to an edge of its slab, so that moving small ones can free all the rest.
+        """
         size, sizes, by_size = block.size, self._sizes, self._by_size
         index = bisect_left(sizes, size)
         while index < len(sizes):
@@ -117,14 +120,20 @@ class Heap:
                 holes[start] = slab
                 return False
             del self.empty[slab]
-        block.slab, block.offset = slab, start - slab.address
+        offset = start - slab.address
+        at_end = 2 * size > huge and 0 < offset == slab.size - room and not room % alignment
+        block.slab, block.offset = slab, offset + room - size if at_end else offset
         self.blocks[slab][block] = None
         slab.used += size
         used = self.used = self.used + size
         if used > self.peak_used:
             self.peak_used = used
         del self.size_at[start]
-        if room > size:
+        if at_end:
+            del self._start_before[start + room]
+            if room > size:
+                self.open(slab, start, room - size)
+        elif room > size:
             self.open(slab, start + size, room - size)
         else:
             del self._start_before[start + size]

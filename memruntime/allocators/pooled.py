@@ -1,6 +1,6 @@
 """The pooled policy: best fit, and moves in place of growth.
 
-- A request takes the start of the smallest hole that holds it. Freed blocks merge with their
+- A request takes the smallest hole that holds it. Freed blocks merge with their
   neighbours. Small and large blocks share one heap, since any of them can be moved out of the way.
 - With no such hole, the empty slabs are too small. They are released, and the pool grows by the
   request. Left alone, slabs are thus only traded for larger ones, and a loop settles.
@@ -34,6 +34,7 @@ from memruntime.errors import OutOfMemoryError
 
 MANY_SIZES = 32
 SPARE_BYTES = 2 << 20
+_NEVER_HUGE = SHARED_SLAB // 4
 _EMPTIES_SOUGHT = 64
 
 
@@ -84,7 +85,10 @@ class PooledPool(GrowingPool):
             return self._place_whole(block, in_need)
         if size * NOTABLE_SHARE > heap.peak_used and size not in self._loops.sizes:
             self._loops.new_size(size, self.allocations)
-        if not step and heap.place(block, heap.peak_used // HUGE_SHARE):
+        huge = heap.peak_used // HUGE_SHARE if heap is self._movable else self.max_slab
+        if not step and heap.place(
+            block, huge if huge > _NEVER_HUGE else _NEVER_HUGE, self.alignment
+        ):
             return None
         hole = heap.best_fit(size, step) or self._beyond_spares(heap, block, step)
         if hole is None and in_need:
