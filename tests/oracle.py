@@ -35,39 +35,51 @@ def assert_same(actual, expected):
     assert not wrong.size, f"{wrong.size} of {got.size} bytes differ, first at {wrong[0]}"
 
 
+_PLACE = """
+#define FLAT ((get_global_id(2) * get_image_height(image) + get_global_id(1)) \\
+              * get_image_width(image) + get_global_id(0))
+"""
 _IMAGE_KERNELS = """
-kernel void read_SUFFIX(read_only image2d_t image, global TYPE4 *out) {
-    int x = get_global_id(0), y = get_global_id(1);
-    out[y * get_image_width(image) + x] = read_imageSUFFIX(image, (int2)(x, y));
+kernel void read_SUFFIX(read_only IMAGE image, global TYPE4 *out) {
+    out[FLAT] = read_imageSUFFIX(image, HERE);
 }
-kernel void write_SUFFIX(write_only image2d_t image, global const TYPE4 *in) {
-    int x = get_global_id(0), y = get_global_id(1);
-    write_imageSUFFIX(image, (int2)(x, y), in[y * get_image_width(image) + x]);
+kernel void write_SUFFIX(write_only IMAGE image, global const TYPE4 *in) {
+    write_imageSUFFIX(image, HERE, in[FLAT]);
 }
 """
 _SAMPLED = {"f": ("float", "f4"), "i": ("int", "i4"), "ui": ("uint", "u4")}
 
 
-@functools.lru_cache(maxsize=8)
-def image_program(manager):
-    return manager.compile(
-        "".join(
-            _IMAGE_KERNELS.replace("SUFFIX", suffix).replace("TYPE", name)
-            for suffix, (name, _) in _SAMPLED.items()
-        )
+_KINDS = {"global.texture-3d": "image3d_t", "global.texture-array": "image2d_array_t"}
+
+
+@functools.lru_cache(maxsize=16)
+def image_program(manager, kind="image2d_t"):
+    here = "(int2)(get_global_id(0), get_global_id(1))"
+    if kind != "image2d_t":
+        here = "(int4)(get_global_id(0), get_global_id(1), get_global_id(2), 0)"
+    extension = "#pragma OPENCL EXTENSION cl_khr_3d_image_writes : enable\n" * (kind == "image3d_t")
+    kernels = "".join(
+        _IMAGE_KERNELS.replace("SUFFIX", suffix).replace("TYPE", name)
+        for suffix, (name, _) in _SAMPLED.items()
     )
+    return manager.compile(extension + _PLACE + kernels.replace("IMAGE", kind).replace("HERE", here))
 
 
 def _suffix(texture):
     return "f" if texture.normalized else {"f": "f", "i": "i", "u": "ui"}[texture.dtype.kind]
 
 
+def _kernel(texture, verb):
+    kind = _KINDS.get(texture.scope, "image2d_t")
+    return getattr(image_program(texture.manager, kind), f"{verb}_{_suffix(texture)}")
+
+
 def sample(texture):
-    """(height, width, 4): what a kernel reads from the texture's image."""
-    suffix, (width, height) = _suffix(texture), texture.extent
-    out = texture.manager.empty((height, width, 4), _SAMPLED[suffix][1])
-    kernel = getattr(image_program(texture.manager), f"read_{suffix}")
-    kernel(texture.extent, texture, out, local_size=(1, 1))
+    """(height, width, 4), after any depth: what a kernel reads from the texture's image."""
+    extent = texture.extent
+    out = texture.manager.empty((*extent[::-1], 4), _SAMPLED[_suffix(texture)][1])
+    _kernel(texture, "read")(extent, texture, out, local_size=(1,) * len(extent))
     return out.numpy()
 
 
@@ -79,12 +91,12 @@ def read_by_kernel(texture):
 
 def write_by_kernel(texture, array, rows=None):
     """Write `array`, or only its first rows of texels, through the texture's image."""
-    suffix, (width, height) = _suffix(texture), texture.extent
-    texels = np.zeros((height, width, 4), _SAMPLED[suffix][1])
-    texels[..., : texture.layout.channels] = array.reshape(height, width, -1)
-    kernel = getattr(image_program(texture.manager), f"write_{suffix}")
-    size = width, height if rows is None else rows
-    kernel(size, texture, texture.manager.asarray(texels), local_size=(1, 1))
+    extent = texture.extent
+    texels = np.zeros((*extent[::-1], 4), _SAMPLED[_suffix(texture)][1])
+    texels[..., : texture.layout.channels] = array.reshape(*extent[::-1], -1)
+    size = extent if rows is None else (extent[0], rows, *extent[2:])
+    source = texture.manager.asarray(texels)
+    _kernel(texture, "write")(size, texture, source, local_size=(1,) * len(extent))
 
 
 def random_index(rng, shape):

@@ -89,10 +89,10 @@ def test_the_limit_covers_every_allocator_and_images(fresh):
     with pytest.raises(MemoryError) as caught:
         pooled.alloc(8 * MIB)
     assert isinstance(caught.value, mr.OutOfMemoryError)
-    for fact in ("8.0 MiB", "limit of 64.0 MiB", "30.0 MiB 'weights'", "30.5 MiB image"):
+    for fact in ("8.0 MiB", "limit of 64.0 MiB", "30.0 MiB 'weights'", "30.5 MiB"):
         assert fact in str(caught.value)
-    with pytest.raises(mr.OutOfMemoryError):
-        texture.storage.view(4, "f4")
+    with pytest.raises(mr.OutOfMemoryError):  # three channels never lie over a buffer
+        texture.storage.view((1000, 2001, 3), "f4", TEXTURE)
     assert pooled.stats().requested_bytes == before
     held.release()
     assert pooled.alloc(8 * MIB).nbytes == 8 * MIB
@@ -168,10 +168,10 @@ def test_debug_mode_poisons_and_names_leaks(fresh):
     assert_same(tensor, np.full(100, debug.NEW, "u1"))
     assert_same(manager.empty((3, 5), "u1", TEXTURE), np.full((3, 5), debug.NEW, "u1"))
     freed = manager.zeros(100, "u1")
-    block, seen = freed.storage._block, np.zeros(100, "u1")
+    block, seen = freed.storage.block, np.zeros(100, "u1")
     del freed
     manager.allocator().validate()
-    manager._runtime.link.read(block, 0, seen)
+    cl.enqueue_copy(manager.queue, seen, block.slab.buffer, src_offset=block.offset)
     assert_same(seen, np.full(100, debug.FREED, "u1"))
     with pytest.warns(mr.LeakWarning, match=r"100 B from .*test_allocators.py:\d+"):
         manager.close()

@@ -177,7 +177,7 @@ def test_a_call_that_repeats_reads_its_own_inputs(any_manager, scope):
         ]
     for result, expected in results:
         np.testing.assert_allclose(result.numpy(), expected, atol=1e-4)
-    assert any_manager.allocator().shortcuts
+    assert any(isinstance(each, tuple) for each in any_manager.allocator().known_calls.values())
 
 
 def test_a_batch_can_be_shuffled_and_pickled(manager):

@@ -21,6 +21,12 @@ SHAPE = (6, 9, 4)
 
 
 @pytest.fixture
+def manager(managers):
+    """Images are second copies here, as on a GPU."""
+    return managers("shared_images=0,aliased_images=0")
+
+
+@pytest.fixture
 def pair(manager):
     """A buffer and a texture of the same bytes, and those bytes."""
     data = random_values(np.random.default_rng(0), SHAPE, "f4")
@@ -134,18 +140,20 @@ def test_overlapping_textures_of_different_formats(any_manager):
     assert_same(storage.view(4096, "u1"), model)
 
 
-def test_textures_alias_where_the_driver_can(manager):
+def test_textures_alias_where_the_driver_can(managers):
+    manager = managers()
     data = random_values(np.random.default_rng(0), (5, 256, 4), "f4")
     buffer = manager.asarray(data)
     texture = buffer.storage.view(data.shape, "f4", TEXTURE)
     moved = synced(manager, lambda: assert_same(read_by_kernel(texture), data))
-    assert moved == (0 if manager.paths.aliased_images else data.nbytes)
+    assert moved == (0 if manager.paths.aliased_images or manager.paths.shared_images else data.nbytes)
 
 
 @pytest.mark.parametrize("scope", mr.SCOPES)
 def test_overlap_behaves_like_memmove(any_manager, scope):
-    data = random_bits(np.random.default_rng(0), (40, 40), "f4")
-    tensor = any_manager.asarray(data, scope=scope)
+    data = random_bits(np.random.default_rng(0), (40, 40, 1), "f4")
+    tensor = any_manager.asarray(data, scope=scope).reshape(40, 40)
+    data = data[..., 0]
     for target, source in [
         (lambda t: t[1:], lambda t: t[:-1]),
         (lambda t: t[:, :-3], lambda t: t[:, 3:]),

@@ -16,6 +16,7 @@ def make(rng, manager, scope, dtype):
         rng.choice([3, 14, 37, 64]),
         rng.integers(1, 5),
     ]
+    shape = (1, *shape) if len(shape) < 3 and scope not in ("global", *mr.TEXTURE_SCOPES) else shape
     model = random_bits(rng, tuple(map(int, shape)), dtype)
     if rng.random() < 0.5:
         tensor = manager.asarray(model, scope=scope)

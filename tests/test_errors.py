@@ -102,7 +102,7 @@ def test_unknown_paths_are_refused():
         mr.MemoryManager(paths="fast")
 
 
-def test_the_import_and_a_first_round_trip_stay_light():
+def test_the_import_and_a_first_round_trip_stay_light(manager):
     script = """
 import sys, numpy as np, memruntime as mr
 from memruntime.device import driver

@@ -14,6 +14,12 @@ kernel void add(global const float *x, global float *y, float amount) {
     y[get_global_id(0)] = x[get_global_id(0)] + amount;
 }
 """
+MIRROR = """
+kernel void mirror(read_only image2d_t x, write_only image2d_t y) {
+    int2 at = (int2)(get_global_id(0), get_global_id(1));
+    write_imagef(y, at, read_imagef(x, (int2)(get_image_width(x) - 1 - at.x, at.y)));
+}
+"""
 
 
 class Add(mr.Kernel):
@@ -62,17 +68,25 @@ def test_every_kind_of_instruction(any_manager):
 
 def test_buffers_and_scratch_share_the_arena_by_lifetime(manager):
     compiled, (x,) = chain(20).compile(manager), arrays(1)
-    assert compiled.arena_bytes == 3 * NBYTES
+    assert compiled.arena_bytes == 2 * NBYTES
     assert_same(compiled.run([x])["x"], x + 20)
 
 
 def test_images_are_shared_by_shape_and_lifetime(fresh):
-    manager, graph, (x,) = fresh(), mr.Graph().upload(0, (5, 7), scope=TEXTURE), arrays(1, (5, 7))
-    for id in range(6):
-        graph.copy(id, id + 1)
-    compiled = graph.download([6, 0]).compile(manager)
+    class Mirror(mr.Kernel):
+        def setup(self, context, inputs):
+            return mr.Requirements(inputs[0])
+
+        def run(self, context, outputs, inputs):
+            context.compile(MIRROR).mirror(inputs[0].extent, inputs[0], outputs[0])
+
+    manager, (x,) = fresh(paths="shared_images=0,aliased_images=0"), arrays(1, (5, 7))
+    graph = mr.Graph().upload(0, (5, 7), scope=TEXTURE)
+    for id in range(5):
+        graph.call(Mirror(), id, id + 1)
+    compiled = graph.download([5, 0]).compile(manager)
     assert manager.allocator().stats().requested_bytes == 3 * x.nbytes
-    assert_same(compiled.run([x])[6], x)
+    assert_same(compiled.run([x])[5], x[:, ::-1])
 
 
 @pytest.mark.parametrize("paths", ["", "gpu"])
@@ -106,7 +120,7 @@ def test_a_concat_that_only_goes_to_the_host_is_never_whole_on_the_device(manage
         graph.upload(id, SHAPE).call(add, id, id, 1.0)
     graph.call(mr.concat, list(range(10)), "all").download("all")
     compiled = graph.compile(managers("gpu,eager"))
-    assert compiled.arena_bytes == 3 * NBYTES
+    assert compiled.arena_bytes == 2 * NBYTES
     assert_same(compiled.run(inputs)["all"], np.concatenate(inputs) + 1)
     assert_same(compiled.submit(inputs).wait()["all"], np.concatenate(inputs) + 1)
 
@@ -184,7 +198,7 @@ def test_results_outlast_later_runs_and_the_graph(any_manager):
 
 
 def test_streaming_transfers_on_a_queue_of_its_own_and_a_batch_ahead(managers, monkeypatch):
-    manager, seen = managers("gpu"), []
+    manager, seen = managers("gpu,pooled_bytes=64"), []
     compiled = chain(1).compile(manager)
     list(compiled.stream([x] for x in arrays(3)))  # on a GPU, new memory is written once
     for name in "write_buffer", "read_buffer":
@@ -230,15 +244,15 @@ def test_built_in_kernels_give_new_results_at_each_run(any_manager):
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int8", "float32"])
-def test_a_texture_that_is_only_resized_needs_no_image_on_a_cpu(fresh, dtype):
+def test_a_texture_that_no_kernel_samples_needs_no_image(fresh, dtype):
     photo = random_values(np.random.default_rng(2), (6, 9, 4), dtype)
     photo[0, 0], normalized = 0 if dtype == "uint8" else -128, dtype != "float32"
     graph = mr.Graph().upload(0, photo.shape, dtype, TEXTURE, normalized)
     graph.call(mr.resize, 0, 1, (12, 9)).download(1)
-    for has_sampler in (0, 1):
-        manager = fresh(paths=f"gpu_kernels={has_sampler}")
+    for paths in ("", "gpu"):
+        manager = fresh(paths=paths)
         compiled = graph.compile(manager)
-        assert (manager.allocator().stats().image_bytes > 0) == has_sampler
+        assert manager.allocator().stats().image_bytes == 0
         expected = mr.resize.reference(photo, (12, 9), normalized)
         np.testing.assert_allclose(compiled.run([photo])[1], expected, atol=0.01)
 

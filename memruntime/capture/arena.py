@@ -48,7 +48,7 @@ class Arena:
                 del self._held[key]
                 self._storages[key].release()
         for key, need in needs.items():
-            if key not in self._held and need.nbytes:
+            if key not in self._held:
                 new, storage = self._heap.storage(need.request, need.nbytes), self.storage(key)
                 new.rename(self._name)
                 storage.release()

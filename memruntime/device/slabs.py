@@ -154,6 +154,8 @@ class BufferSlab(DeviceSlab):
     def lend(self, block: Block, offset: int, nbytes: int, borrower: object) -> Any:
         """As `handle`, for outside code, which may use it on any queue while `borrower` lives."""
         handle = self.handle(block, offset, nbytes)
+        if handle is self.buffer and nbytes != self.size and self._maker.sub_buffers.may_overlap:
+            handle = self.new_range(0, nbytes)  # of exactly the size that was asked for
         if handle is not None and handle is not self.buffer:
             self.use_in_parts()
             self.lent = self.in_parts
