@@ -13,13 +13,14 @@ from memruntime.allocators.compaction import (
     plan_clearing,
 )
 from memruntime.allocators.heap import Hole
-from memruntime.allocators.loops import REMEMBERED, LoopWatch
+from memruntime.allocators.loops import REMEMBERED, SHORTEST_LAP, LoopWatch
 from memruntime.allocators.moving import SHARED_SLAB, WORTH, MovingPool
 
 SLACK = 1.02
 SLACK_PER_LAP = 0.0125
 ROOMY_LAP = 3  # from this one on, a loop's new slabs have room to spare
 LAST_LAP = 7  # from this one on, blocks only move into new slabs
+OVERTIME = 2000  # requests after that, and then nothing moves
 HUGE_SHARE = 8  # a block is huge if this many make the peak
 CREEP = 32  # a size that has just outgrown a slab gets this share on top
 
@@ -75,7 +76,7 @@ class GrowingPool(MovingPool):
     def _rehouse(self, size: int, step: int, wanted: int, ceiling: int) -> Hole | None:
         """Give the blocks that are in a loop's way new slabs, which they will find next time."""
         heap, laps = self._movable, self._loops.laps
-        if laps >= 4 * LAST_LAP:
+        if laps >= LAST_LAP + 1 + OVERTIME // max(self._loops.lap_length, SHORTEST_LAP):
             return None
         runs = [run for slab, run in self._candidates(size, step, size) if slab.size >= size]
         run = min(runs, key=cost, default=[])

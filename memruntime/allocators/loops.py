@@ -13,7 +13,7 @@ class LoopWatch:
     """`laps` is how often one request has missed again, since the last new size or higher peak."""
 
     def __init__(self) -> None:
-        self.laps = 0
+        self.laps = self.lap_length = 0
         self.sizes: set[int] = set()
         self._misses: dict[tuple[int, int], tuple[int, int]] = {}  # to a count and its time
         self._peak = self._news = 0
@@ -37,7 +37,8 @@ class LoopWatch:
         if now - when >= min(SHORTEST_LAP, self._news // 2):  # a young pool may be a short loop
             repeats += 1
             self._misses[situation] = repeats, now
-        self.laps = max(self.laps, repeats)
+        if repeats > self.laps:
+            self.laps, self.lap_length = repeats, now - when
         return repeats > 0
 
     def _start_over(self, now: int) -> None:
