@@ -63,7 +63,9 @@ def image_program(manager, kind="image2d_t"):
         _IMAGE_KERNELS.replace("SUFFIX", suffix).replace("TYPE", name)
         for suffix, (name, _) in _SAMPLED.items()
     )
-    return manager.compile(extension + _PLACE + kernels.replace("IMAGE", kind).replace("HERE", here))
+    return manager.compile(
+        extension + _PLACE + kernels.replace("IMAGE", kind).replace("HERE", here)
+    )
 
 
 def _suffix(texture):

@@ -2,10 +2,10 @@ import re
 import runpy
 
 
-def test_loopy_runs_on_the_pool(request, capsys):
+def test_loopy_runs_on_the_pool(request, capsys, manager):
     example = request.config.rootpath / "examples" / "loopy_client.py"
     runpy.run_path(str(example), run_name="__main__")
     allocations, from_driver, live = map(int, re.findall(r"\d+", capsys.readouterr().out))
     assert allocations == 150  # an input, a temporary and a result at each of 50 calls
-    assert from_driver <= 5
+    assert from_driver <= (40 if manager.paths.lone_sub_buffers else 5)  # there, a buffer each
     assert live == 0

@@ -146,7 +146,9 @@ def test_textures_alias_where_the_driver_can(managers):
     buffer = manager.asarray(data)
     texture = buffer.storage.view(data.shape, "f4", TEXTURE)
     moved = synced(manager, lambda: assert_same(read_by_kernel(texture), data))
-    assert moved == (0 if manager.paths.aliased_images or manager.paths.shared_images else data.nbytes)
+    assert moved == (
+        0 if manager.paths.aliased_images or manager.paths.shared_images else data.nbytes
+    )
 
 
 @pytest.mark.parametrize("scope", mr.SCOPES)

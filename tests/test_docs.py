@@ -113,7 +113,7 @@ def test_readme_lists_every_page():
 def test_api_page_has_every_public_name(manager):
     names = set(mr.__all__)
     for kind in mr.MemoryManager, mr.Storage, mr.Tensor, mr.Stats:
-        names.update(name for name in dir(kind) if not name.startswith("_"))
+        names.update(name for name in vars(kind) if not name.startswith("_"))
     names.update(field.name for field in dataclasses.fields(manager.traffic))
     quoted = " ".join(re.findall(r"`([^`]+)`", prose(ROOT / "docs/api.md")))
     assert names - set(re.findall(r"\w+", quoted)) == set()

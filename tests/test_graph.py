@@ -197,7 +197,7 @@ def test_results_outlast_later_runs_and_the_graph(any_manager):
         compiled.run([reused])
 
 
-def test_streaming_transfers_on_a_queue_of_its_own_and_a_batch_ahead(managers, monkeypatch):
+def test_streaming_transfers_on_a_queue_of_its_own(managers, monkeypatch):
     manager, seen = managers("gpu,pooled_bytes=64"), []
     compiled = chain(1).compile(manager)
     list(compiled.stream([x] for x in arrays(3)))  # on a GPU, new memory is written once
@@ -210,7 +210,7 @@ def test_streaming_transfers_on_a_queue_of_its_own_and_a_batch_ahead(managers, m
 
         monkeypatch.setattr(driver, name, spy)
     assert len(list(compiled.stream([x] for x in arrays(3)))) == 3
-    assert seen == [(kind, False) for kind in "wwrwrr"]
+    assert seen == [(kind, False) for kind in "wrwrwr"]
 
 
 @pytest.mark.parametrize("scope", ["global", TEXTURE])

@@ -239,7 +239,11 @@ def test_far_offsets_take_a_detour(fresh, monkeypatch):
         assert start + nbytes <= 4096
         return enqueue(queue, buffer, pattern, start, nbytes)
 
-    manager, data, starts = fresh(paths="short_offsets=1,shared_images=0,aliased_images=0"), bits((30, 25, 4)), []
+    manager, data, starts = (
+        fresh(paths="short_offsets=1,shared_images=0,aliased_images=0"),
+        bits((30, 25, 4)),
+        [],
+    )
     storage = manager.allocator().alloc(4000 + data.nbytes)
     buffer, texture = (storage.view(data.shape, "f4", scope, 4000) for scope in ("global", TEXTURE))
     monkeypatch.setattr(driver, "SAFE_BYTES", 4096)

@@ -116,7 +116,9 @@ def test_scoped_handles(any_manager, own_queue, pick):
         model[pick] = new = values(1, model[pick].shape)
         cl.enqueue_copy(queue, image, new, origin=(0, 0), region=image.shape)
     with buffer[pick].handle(queue) as raw:
-        assert raw.size == new.nbytes or (any_manager.paths.lone_sub_buffers and raw.size > new.nbytes)
+        assert raw.size == new.nbytes or (
+            any_manager.paths.lone_sub_buffers and raw.size > new.nbytes
+        )
         seen = np.empty_like(new)
         cl.enqueue_copy(queue, seen, raw)
         assert_same(seen, new)

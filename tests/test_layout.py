@@ -27,7 +27,7 @@ def random_view(rng, base, shape):
 def test_extents(scope, extents):
     shapes = [(16, 16, 4), (1, 16, 16, 8, 4), (2, 3, 5, 7, 4)]
     assert [mr.Layout(shape, "f4", scope).extent for shape in shapes] == extents
-    assert mr.Layout((3, 9), "f4", scope).folded() == (9, 3, 1)
+    assert mr.Layout((3, 9), "f4", scope).form.folded() == ((9, 3), 1)
     assert mr.Layout((3, 9), "f4").extent == (27, 1)
 
 

@@ -274,7 +274,7 @@ def test_finalisers_allocate_and_free_inside_allocations(fresh, collecting_in_al
 
 
 def test_a_finaliser_writes_a_storage_that_is_in_use(fresh, collecting_in_allocations):
-    manager, data = fresh(), words((8, 5, 4))
+    manager, data = fresh(paths="shared_images=0"), words((8, 5, 4))
     texture = manager.asarray(data, scope=TEXTURE)
 
     def finalise(storage):
@@ -435,7 +435,7 @@ def test_the_leak_check_can_fail(assert_flat):
     leaked = []
 
     def leak_an_image(manager, turn):
-        leaked.append(manager.empty((2, 2, 4), scope=TEXTURE))
+        leaked.append(manager.empty((2, 2, 3), scope=TEXTURE))
 
     def leak_pages(manager, turn):
         leaked.append(mmap.mmap(-1, 16 * mmap.PAGESIZE))

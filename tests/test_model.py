@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
 
 import memruntime as mr
-from memruntime.allocators.heap import Heap
+from memruntime.allocators.slabset import SlabSet
 from memruntime.storage.replicas import Replicas
 
 SETTINGS = settings(
@@ -84,7 +84,7 @@ def break_coherence(monkeypatch):
 
 def break_merging(monkeypatch):
     """A freed block no longer joins its neighbours."""
-    monkeypatch.setattr(Heap, "merge", Heap.open)
+    monkeypatch.setattr(SlabSet, "merge", SlabSet.open)
 
 
 def break_lifetime(monkeypatch):

@@ -8,9 +8,9 @@ import pytest
 import memruntime as mr
 from memruntime.allocators.blocks import NoBacking, Request
 from memruntime.allocators.budget import Budget
-from memruntime.allocators.heap import Heap
 from memruntime.allocators.pool import Pool
 from memruntime.allocators.pooled import PooledPool
+from memruntime.allocators.slabset import SlabSet
 
 MIB = 1 << 20
 
@@ -116,7 +116,7 @@ def test_an_interrupt_leaves_the_pool_whole(monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(Heap, "open", interrupted)
+        patch.setattr(SlabSet, "open", interrupted)
         with pytest.raises(KeyboardInterrupt):
             pool.take(500)
     pool.validate()

@@ -167,7 +167,7 @@ def test_a_format_that_kernels_misread_is_widened(cache, fresh, monkeypatch):
     monkeypatch.setattr(Rig, "read", no_alpha)
     data = random_values(np.random.default_rng(0), (3, 5, 1), "float32")
     texture = manager.asarray(data, scope=TEXTURE)
-    assert manager.allocator().texture_format(texture.layout).stored == 4
+    assert manager.allocator().device.images.of(texture.layout.form).format.stored == 4
     assert_same(read_by_kernel(texture), data)
 
 

@@ -7,7 +7,7 @@ import pytest
 from oracle import TEXTURE, assert_same, random_values, read_by_kernel, write_by_kernel
 
 import memruntime as mr
-from memruntime.device import compiler, driver
+from memruntime.device import compiler, driver, rig
 from memruntime.launch.grid import plan_grid
 
 SOURCE = """
@@ -184,8 +184,10 @@ def test_a_missing_linker_or_broken_compiler_says_what_to_install(manager, monke
     monkeypatch.setattr(driver, "build", fail)
     with pytest.raises(mr.BuildError, match="install a newer driver"):
         manager.compile(SOURCE + "// never built, so not remembered")
-    monkeypatch.setattr(compiler, "is_pocl", lambda device: True)
-    monkeypatch.setattr(compiler, "driver_version", lambda device: (3, 0))
+    for module in compiler, rig:
+        monkeypatch.setattr(module, "is_pocl", lambda device: True)
+    monkeypatch.setattr(rig, "is_cpu", lambda device: True)
+    monkeypatch.setattr(rig, "driver_version", lambda device: (3, 0))
     monkeypatch.setenv("PATH", "")
     with pytest.raises(mr.BuildError, match="binutils"):
         manager.compile(SOURCE + "// never built, so not remembered")

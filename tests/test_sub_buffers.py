@@ -96,13 +96,15 @@ def test_random_operations(fresh, overlaps):
     assert not overlaps
 
 
-def test_another_queue_never_gets_one(fresh):
+def test_another_queue_gets_none_of_a_buffer_that_has_other_tensors(fresh):
     manager, data = fresh(paths="gpu"), np.arange(300, dtype="f4")
+    neighbour = manager.asarray(data)
     tensor, queue = manager.asarray(data), cl.CommandQueue(manager.context)
     for view in (tensor[128:], tensor):
         with view.handle(queue) as raw:
-            assert raw.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT) is None
-    del raw
+            whole = raw.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT) or raw
+            assert whole.size < 2 * data.nbytes
+    del raw, whole, neighbour
     assert_same(tensor, data)
     assert manager.allocator().stats().requested_bytes == data.nbytes
 

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import threading
 import weakref
-from typing import TYPE_CHECKING
+from typing import Any
 
 from memruntime.errors import OutOfMemoryError
 from memruntime.locking import locked
 
-if TYPE_CHECKING:
-    from memruntime.allocators.pool import Pool
+Pool = Any  # the pools know their budget, so it cannot import them
 
 
 class Budget:

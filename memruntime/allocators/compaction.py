@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from memruntime.allocators.blocks import Block, Slab
-from memruntime.allocators.heap import Heap, Hole
+from memruntime.allocators.slabset import Hole, SlabSet
 
 MOVE_OVERHEAD = 32 << 10  # the bytes that could be copied in the time that one call takes
 CANDIDATES = 6
@@ -34,13 +34,13 @@ def step_of(block: Block, alignment: int) -> int:
     return math.lcm(block.alignment, alignment)
 
 
-def cost_per_byte(heap: Heap, slab: Slab, needed: int) -> float:
+def cost_per_byte(heap: SlabSet, slab: Slab, needed: int) -> float:
     """Of emptying a slab, for each of the `needed` bytes that this wins."""
     price = slab.used + MOVE_OVERHEAD * len(heap.blocks[slab])
     return price / max(min(needed, slab.size - slab.used), 1)
 
 
-def cheapest_run(heap: Heap, slab: Slab, size: int, step: int) -> list[Block]:
+def cheapest_run(heap: SlabSet, slab: Slab, size: int, step: int) -> list[Block]:
     """The neighbours whose leaving opens a hole of `size` bytes with the least copying, if any."""
     blocks = heap.in_order(slab)
     ends = [0, *(block.offset + block.size for block in blocks)]
@@ -58,7 +58,9 @@ def cheapest_run(heap: Heap, slab: Slab, size: int, step: int) -> list[Block]:
     return blocks[best[1] : best[2]]
 
 
-def candidates(heap: Heap, size: int, step: int, needed: int) -> Iterator[tuple[Slab, list[Block]]]:
+def candidates(
+    heap: SlabSet, size: int, step: int, needed: int
+) -> Iterator[tuple[Slab, list[Block]]]:
     """The sparsest slabs, each with what to move: enough to hold `size` bytes, or else everything.
 
     The list is empty where pins are in the way.
@@ -73,11 +75,11 @@ def candidates(heap: Heap, size: int, step: int, needed: int) -> Iterator[tuple[
                 yield slab, [] if is_pinned(heap, slab) else heap.in_order(slab)
 
 
-def is_pinned(heap: Heap, slab: Slab) -> bool:
+def is_pinned(heap: SlabSet, slab: Slab) -> bool:
     return any(block.pins for block in heap.blocks[slab])
 
 
-def plan_clearing(heap: Heap, run: list[Block], alignment: int) -> Clearing:
+def plan_clearing(heap: SlabSet, run: list[Block], alignment: int) -> Clearing:
     """Fit a run of blocks, largest first, into the holes that do not touch it."""
     touching = heap.holes_beside(run)
     for start in touching:

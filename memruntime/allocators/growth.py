@@ -12,9 +12,9 @@ from memruntime.allocators.compaction import (
     cost,
     plan_clearing,
 )
-from memruntime.allocators.heap import Hole
 from memruntime.allocators.loops import REMEMBERED, SHORTEST_LAP, LoopWatch
 from memruntime.allocators.moving import SHARED_SLAB, WORTH, MovingPool
+from memruntime.allocators.slabset import Hole
 
 SLACK = 1.02
 SLACK_PER_LAP = 0.0125

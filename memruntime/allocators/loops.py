@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from memruntime.allocators.heap import Heap
+from memruntime.allocators.slabset import SlabSet
 
 NOTABLE_SHARE = 256  # less than this share of the peak is no news
 SHORTEST_LAP = 64  # requests; the layers of one pass repeat faster, and the next pass may differ
@@ -24,7 +24,7 @@ class LoopWatch:
         self.sizes.add(size)
         self._start_over(now)
 
-    def missed(self, heap: Heap, size: int, now: int) -> bool:
+    def missed(self, heap: SlabSet, size: int, now: int) -> bool:
         """Whether this request has missed before, with about the same bytes live."""
         grain = heap.peak_used // NOTABLE_SHARE + 1
         if heap.used + size > self._peak + grain or len(self._misses) > REMEMBERED:

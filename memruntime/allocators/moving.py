@@ -22,8 +22,8 @@ from memruntime.allocators.compaction import (
     plan_clearing,
     step_of,
 )
-from memruntime.allocators.heap import Heap, Hole
 from memruntime.allocators.pool import Pool, round_up
+from memruntime.allocators.slabset import Hole, SlabSet
 from memruntime.errors import OutOfMemoryError
 
 WORTH = 32  # at most this many bytes are copied to win one, unless memory has run out
@@ -33,13 +33,13 @@ SHARED_SLAB = 1 << 20  # smaller blocks share a slab
 class MovingPool(Pool):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._movable = Heap(MOVABLE)
+        self._movable = SlabSet(MOVABLE)
 
-    def _drop(self, heap: Heap, slab: Slab) -> None:
+    def _drop(self, heap: SlabSet, slab: Slab) -> None:
         heap.remove(slab)
         self._release(slab)
 
-    def _drop_empty(self, heap: Heap) -> None:
+    def _drop_empty(self, heap: SlabSet) -> None:
         while heap.empty:
             self._drop(heap, heap.empty.popitem()[0])
 

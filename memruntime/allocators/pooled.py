@@ -25,11 +25,11 @@ from memruntime.allocators.blocks import FIXED, MOVABLE, WHOLE, Block, Slab
 from memruntime.allocators.buffers import BufferShelf, is_snug, roomy
 from memruntime.allocators.compaction import step_of
 from memruntime.allocators.growth import HUGE_SHARE, GrowingPool
-from memruntime.allocators.heap import Heap, Hole
 from memruntime.allocators.images import ImageShelf
 from memruntime.allocators.loops import NOTABLE_SHARE
 from memruntime.allocators.moving import SHARED_SLAB
 from memruntime.allocators.pool import round_up
+from memruntime.allocators.slabset import Hole, SlabSet
 from memruntime.errors import OutOfMemoryError
 
 MANY_SIZES = 32
@@ -50,14 +50,14 @@ class PooledPool(GrowingPool):
         self._forget()
 
     def _forget(self) -> None:
-        self._movable, self._paid = Heap(MOVABLE), 0
+        self._movable, self._paid = SlabSet(MOVABLE), 0
         self._splits = self._movable.blocks
-        self._fixed: dict[int, Heap] = {}
+        self._fixed: dict[int, SlabSet] = {}
         self._images, self._buffers = ImageShelf(), BufferShelf()
-        self._detached: dict[Slab, Heap] = {}
+        self._detached: dict[Slab, SlabSet] = {}
 
     @property
-    def _heaps(self) -> list[Heap]:
+    def _heaps(self) -> list[SlabSet]:
         return [self._movable, *self._fixed.values()]
 
     @property
@@ -65,11 +65,11 @@ class PooledPool(GrowingPool):
         """A fixed block pins at most this many times its size, or a shared slab."""
         return 16 if self.budget.limit is None else 4
 
-    def _fixed_heap(self, size: int) -> Heap:
+    def _fixed_heap(self, size: int) -> SlabSet:
         bound = SHARED_SLAB
         while size > bound:
             bound *= self._fixed_spread
-        return self._fixed.get(bound) or self._fixed.setdefault(bound, Heap(FIXED))
+        return self._fixed.get(bound) or self._fixed.setdefault(bound, SlabSet(FIXED))
 
     def _place(self, block: Block, in_need: bool = False) -> None:
         key, heap, step, size = block.key, self._movable, 0, block.size
@@ -102,7 +102,7 @@ class PooledPool(GrowingPool):
         block.offset = round_up(start - block.slab.address, step or 1)
         return heap.occupy(block, start)
 
-    def _beyond_spares(self, heap: Heap, block: Block, step: int) -> Hole | None:
+    def _beyond_spares(self, heap: SlabSet, block: Block, step: int) -> Hole | None:
         """Spares of many sizes save much time, so a few of them are worth a slab."""
         if len(self._spares) >= MANY_SIZES and self.budget.limit is None:
             spare = sum(size * len(blocks) for size, blocks in self._spares.items())
@@ -111,10 +111,10 @@ class PooledPool(GrowingPool):
         self._vacate_spares()
         return heap.best_fit(block.size, step)
 
-    def _heap_of(self, slab: Slab) -> Heap | None:
+    def _heap_of(self, slab: Slab) -> SlabSet | None:
         return next((heap for heap in self._heaps if slab in heap.blocks), None)
 
-    def _last_hole(self, heap: Heap, block: Block, step: int) -> Hole:
+    def _last_hole(self, heap: SlabSet, block: Block, step: int) -> Hole:
         """An exact slab, or else a hole among fixed blocks, where this one will not move either."""
         try:
             return heap.add(self._acquire_for(block, heap.placement))
@@ -124,7 +124,7 @@ class PooledPool(GrowingPool):
                     return hole
             raise
 
-    def _miss(self, heap: Heap, block: Block, step: int) -> Hole:
+    def _miss(self, heap: SlabSet, block: Block, step: int) -> Hole:
         size = block.size
         if hole := self._borrow_empty_slab(heap, size):
             return hole
@@ -135,10 +135,11 @@ class PooledPool(GrowingPool):
                 self._drop(other, slab)
         if heap is self._movable:
             return self._make_hole(block, step)
-        shared = min(max(heap.held // 4, SHARED_SLAB // 8), SHARED_SLAB)
+        least = SHARED_SLAB if self.budget.limit is None else SHARED_SLAB // 8
+        shared = min(max(heap.held // 4, least), SHARED_SLAB)
         return heap.add(self._acquire_for(block, FIXED, round_up(shared, self.alignment)))
 
-    def _borrow_empty_slab(self, heap: Heap, size: int) -> Hole | None:
+    def _borrow_empty_slab(self, heap: SlabSet, size: int) -> Hole | None:
         """From another heap, so that a loop over several of them does not trade slabs for ever."""
         largest = self.max_slab
         if heap is not self._movable:

@@ -20,6 +20,7 @@ from memruntime.allocators.pool import Pool
 from memruntime.allocators.stats import Stats
 from memruntime.allocators.traces import MAX_VALUE, write_trace
 from memruntime.errors import FileError
+from memruntime.files import write_whole
 
 FORMAT = "memruntime-snapshot"
 FORMAT_VERSION = 1
@@ -104,10 +105,7 @@ def _plain(columns: dict[str, Any]) -> dict[str, Any]:
 
 
 def save(snapshot: dict[str, Any], path: str | os.PathLike[str]) -> None:
-    try:
-        Path(path).write_text(json.dumps(snapshot) + "\n", encoding="utf-8")
-    except OSError as error:
-        raise FileError(f"{os.fspath(path)}: cannot write: {error.strerror}") from error
+    write_whole(path, (json.dumps(snapshot) + "\n").encode())
 
 
 def save_trace(recorder: Recorder, path: str | os.PathLike[str]) -> None:

@@ -90,16 +90,17 @@ class Segment:
         if None in state:  # a Storage has replicas, which each command must look at
             return False
         slabs = list({block.slab for block in state[: len(self._watched)]})
-        for slab in slabs:
-            slab.held_by(self)
         failed = []
         for index, (action, views, _, detail) in enumerate(step.command for step in self._steps):
             count = len(self._bound)
+            for view in views:
+                view.storage.block.slab.held_by(self)
             bound = action.bind([view.storage.block for view in views], views, detail)  # type: ignore[misc]
             if bound is not None:
                 self._bound.append(bound)
             if bound is None or len(self._bound) <= count:  # or its handles displaced others
                 failed.append(index)
+                self.drop_handles()
             del bound
         if failed:
             self.drop_handles()

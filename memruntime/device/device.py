@@ -10,7 +10,7 @@ import pyopencl as cl
 from memruntime.device import discovery, driver
 from memruntime.device.formats import Formats
 from memruntime.device.images import ImageShapes
-from memruntime.device.kernels import Builtins, Kernels
+from memruntime.device.kernels import Builtins, KernelStock
 from memruntime.device.memory import Memory
 from memruntime.device.paths import choose_paths
 from memruntime.device.streaming import Streamer
@@ -60,7 +60,7 @@ class Device:
         if self.refusal:
             raise StateError(self.refusal)
 
-    def group_for(self, kernels: Kernels) -> int:
+    def group_for(self, kernels: KernelStock) -> int:
         """The size of a GPU's work groups for this kernel, which may have a limit of its own."""
         return power_of_two(min(_GPU_GROUP, kernels.group_limit))
 

@@ -17,12 +17,12 @@ _HERE = Path(__file__).parent
 
 Grid = tuple[Any, ...]  # the global size, the local size, and perhaps an offset
 
-# A launch with its arguments set: its `Kernels`, the kernel borrowed from those, the grids to
+# A launch with its arguments set: its `KernelStock`, the kernel borrowed from those, the grids to
 # enqueue it over, the handles that must live until then, and what sets its variables anew.
-Bound = tuple["Kernels", Any, Sequence[Grid], Any, Any]
+Bound = tuple["KernelStock", Any, Sequence[Grid], Any, Any]
 
 
-class Kernels:
+class KernelStock:
     """`cl.Kernel`s of one function. A launch borrows one, as a finaliser may interrupt it."""
 
     def __init__(self, program: Any, name: str, device: cl.Device) -> None:
@@ -64,19 +64,19 @@ class Builtins:
         self._context = context
         self._device = device
         self._programs: dict[tuple[str, str], Any] = {}
-        self._kernels: dict[tuple[str, str, str], Kernels] = {}
+        self._kernels: dict[tuple[str, str, str], KernelStock] = {}
 
     @driver.translated
-    def _build(self, file: str, name: str, options: str) -> Kernels:
+    def _build(self, file: str, name: str, options: str) -> KernelStock:
         if (file, options) not in self._programs:
             source = _INCLUDE.sub(lambda name: _read(_HERE / name[1]), _read(Path(file)))
             self._programs[file, options] = compiler.build(
                 self._context, self._device, source, f"-w {options}"
             )
-        kernels = Kernels(self._programs[file, options], name, self._device)
+        kernels = KernelStock(self._programs[file, options], name, self._device)
         return self._kernels.setdefault((file, name, options), kernels)
 
-    def get(self, file: str, name: str, options: str = "") -> Kernels:
+    def get(self, file: str, name: str, options: str = "") -> KernelStock:
         return self._kernels.get((file, name, options)) or self._build(file, name, options)
 
 

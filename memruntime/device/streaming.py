@@ -13,7 +13,7 @@ from typing import Any
 import pyopencl as cl
 
 from memruntime.device import driver
-from memruntime.device.kernels import Builtins, Kernels, enqueue, source_beside
+from memruntime.device.kernels import Builtins, KernelStock, enqueue, source_beside
 from memruntime.device.paths import Paths
 from memruntime.errors import BuildError
 from memruntime.layout.dtypes import BYTE, Array
@@ -30,7 +30,7 @@ class Streamer:
         self._queue = queue
         self._builtins = builtins
         self._unpaid = paths.stream_after_bytes
-        self._kernels: Kernels | None = None
+        self._kernels: KernelStock | None = None
 
     def takes(self, nbytes: int) -> bool:
         """Whether to stream a copy of `from_bytes` or more."""

@@ -108,14 +108,16 @@ def to_pyopencl(view: View) -> pyopencl.array.Array:
     layout, heap = view.layout, view.storage.allocator
     view.storage.check_usable()
 
-    def export(replicas: Replicas) -> Any:
-        """A dense part gets a buffer of its own if it can, since some libraries take no offset."""
-        part = layout_of(layout.nbytes, BYTE, offset=layout.start)
-        own = layout.contiguous and layout.start and _exported(replicas, part, [])
-        return (own, 0) if own else (_exported(replicas, whole.layout, []), layout.offset)
+    def export(part: View) -> Any:
+        return heap.runtime.using(
+            part, False, lambda replicas: _exported(replicas, part.layout, [])
+        )
 
-    whole = every_byte(view)
-    data, offset = heap.runtime.using(whole, False, export) if layout.size else (None, 0)
+    data, offset = None, 0
+    if layout.size and layout.contiguous and layout.start:  # some libraries take no offset
+        data = export(View(view.storage, layout_of(layout.nbytes, BYTE, offset=layout.start)))
+    if layout.size and data is None:
+        data, offset = export(every_byte(view)), layout.offset
     return pyopencl.array.Array(
         heap.device.public_queue,
         layout.shape,

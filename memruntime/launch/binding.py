@@ -14,7 +14,7 @@ import pyopencl as cl
 
 from memruntime.allocators.blocks import Request
 from memruntime.device import driver
-from memruntime.device.kernels import Bound, Kernels, enqueue
+from memruntime.device.kernels import Bound, KernelStock, enqueue
 from memruntime.errors import ArgumentError
 from memruntime.launch.signature import POINTER, SCALAR, Parameter, overlap_remedy
 from memruntime.layout.layout import Layout
@@ -47,7 +47,9 @@ class Binder:
     other parameters with their values: raw objects, and variables.
     """
 
-    def __init__(self, runtime: Runtime, kernels: Kernels, name: str, larger_images: bool) -> None:
+    def __init__(
+        self, runtime: Runtime, kernels: KernelStock, name: str, larger_images: bool
+    ) -> None:
         self._runtime = runtime
         self._device = runtime.device
         self._kernels = kernels

@@ -8,7 +8,7 @@ from typing import Any
 import pyopencl as cl
 
 from memruntime.device import driver
-from memruntime.device.kernels import Kernels
+from memruntime.device.kernels import KernelStock
 from memruntime.errors import ArgumentError, ArgumentTypeError
 from memruntime.launch.binding import Binder
 from memruntime.launch.grid import plan_grid
@@ -29,7 +29,7 @@ class Launcher:
     def __init__(
         self,
         runtime: Runtime,
-        kernels: Kernels,
+        kernels: KernelStock,
         parameters: list[Parameter],
         text: SourceText,
         larger_images: bool = False,

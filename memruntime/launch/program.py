@@ -12,7 +12,7 @@ from typing import Any
 import pyopencl as cl
 
 from memruntime.device import compiler, driver
-from memruntime.device.kernels import Kernels
+from memruntime.device.kernels import KernelStock
 from memruntime.errors import ArgumentTypeError, KernelNameError, StateError
 from memruntime.launch.cltypes import TypeFinder
 from memruntime.launch.launcher import Launcher
@@ -39,15 +39,15 @@ class _Compiled:
         prober = Prober(context, device, source, options, self.built.includes)
         self.text = SourceText(source, options, self.built, prober)
         self._types = TypeFinder(self.text, prober)
-        self._kernels: dict[str, tuple[Kernels, list[Parameter]]] = {}
+        self._kernels: dict[str, tuple[KernelStock, list[Parameter]]] = {}
 
-    def kernel(self, name: str) -> tuple[Kernels, list[Parameter]]:
+    def kernel(self, name: str) -> tuple[KernelStock, list[Parameter]]:
         if name not in self._kernels:
             parameters = [
                 Parameter(name, index, declared, self.text, self._types)
                 for index, declared in enumerate(self.built.signatures[name])
             ]
-            self._kernels[name] = Kernels(self.built.program, name, self._device), parameters
+            self._kernels[name] = KernelStock(self.built.program, name, self._device), parameters
         return self._kernels[name]
 
 

@@ -18,7 +18,7 @@ import numpy as np
 import pyopencl as cl
 from numpy.lib.array_utils import byte_bounds
 
-from memruntime.allocators.blocks import WHOLE, NoBacking, Request, Slab
+from memruntime.allocators.blocks import NoBacking, Slab
 from memruntime.allocators.budget import Budget
 from memruntime.allocators.pooled import PooledPool
 from memruntime.device.device import Device
@@ -116,7 +116,7 @@ class HostPool:
     def take(self, nbytes: int, shape: Any = None, dtype: DType = BYTE) -> Array:
         """An array that is the caller's for good. Raises `OutOfMemoryError` past the cap."""
         pool = self._pool or locked(self._lock, self._open)
-        block: Any = locked(self._lock, pool.take, Request(nbytes, nbytes, None, WHOLE))
+        block: Any = locked(self._lock, pool.take, nbytes)
         array: Array = np.ndarray(nbytes if shape is None else shape, dtype, block.slab.pages)
         # Every view of the array has it as its base, so it is the last to go.
         weakref.finalize(array, pool.give, block).atexit = False
@@ -171,5 +171,6 @@ class HostPool:
                 alignment=mmap.PAGESIZE,
                 max_slab=self._device.max_allocation,
                 budget=self._budget or host_budget(),
+                whole=True,
             )
         return self._pool

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from memruntime.device.device import Device
-from memruntime.device.kernels import Bound, Kernels
+from memruntime.device.kernels import Bound, KernelStock
 from memruntime.errors import DTypeError
 from memruntime.layout.dtypes import DType
 from memruntime.layout.layout import Layout, is_dense
@@ -28,7 +28,7 @@ Region = tuple[Any, Layout]  # a block, and a view of it
 
 
 class Function(NamedTuple):
-    kernels: Kernels
+    kernels: KernelStock
     group: int
     run: int
 

@@ -14,8 +14,8 @@ from memruntime.tensor import Storage, Tensor
 from memruntime.tools.bench.loads import KIB, MIB, RGB_4K, TEXTURE, Load, rgba, vector
 from memruntime.tools.bench.peers import CUPY, Peer
 from memruntime.tools.bench.plain import cl, image_format
-from memruntime.tools.bench.rows import PYOPENCL, Contest, Row, Way, family
-from memruntime.tools.bench.targets import DISCRETE_GPU, FLAT, faster, within
+from memruntime.tools.bench.rows import Contest, Row, Way, family
+from memruntime.tools.bench.targets import DISCRETE_GPU, FLAT, PYOPENCL, faster, within
 from memruntime.tools.bench.workbench import Workbench, unseen_shapes
 
 _PROOF = Load("", (16,))  # what is written to new memory, to show that it is usable

@@ -12,9 +12,8 @@ from typing import IO, Any
 from memruntime.allocators.stats import format_bytes
 from memruntime.tools import console
 from memruntime.tools.bench.loads import MIB
-from memruntime.tools.bench.rows import LIMIT, OURS, PYOPENCL
 from memruntime.tools.bench.runner import OK, Result
-from memruntime.tools.bench.targets import GENERAL, Figures
+from memruntime.tools.bench.targets import GENERAL, LIMIT, OURS, PYOPENCL, Figures
 
 Setting = Mapping[str, Any]
 

@@ -4,17 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from memruntime.layout.dtypes import Array
 from memruntime.tools.bench.loads import Load
-
-if TYPE_CHECKING:
-    from memruntime.tools.bench.peers import Peer
-    from memruntime.tools.bench.targets import Target
-    from memruntime.tools.bench.workbench import Workbench
-
-OURS, PYOPENCL, LIMIT = "ours", "pyopencl", "limit"
+from memruntime.tools.bench.targets import Target
 
 
 @dataclass(frozen=True)
@@ -37,13 +31,13 @@ class Contest:
     ours: Way
     pyopencl: Way | None
     limit: Way | None = None
-    peer: Callable[[Peer], Way] | None = None
+    peer: Callable[[Any], Way] | None = None  # from a `Peer`
     moved_bytes: int = 0  # by one call; 0 where a rate means nothing
     batch: int | None = None  # calls between two waits; by default as many as steady the clock
     tolerance: float = 0.0
 
 
-Builder = Callable[["Workbench", Load], Contest]
+Builder = Callable[[Any, Load], Contest]  # from the `Workbench`
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from memruntime.allocators.stats import format_bytes
 from memruntime.layout.dtypes import Array
 from memruntime.tools.bench.loads import MIB, Load
 from memruntime.tools.bench.peers import describe_error
-from memruntime.tools.bench.rows import LIMIT, OURS, PYOPENCL, Contest, Row, Way
-from memruntime.tools.bench.targets import GENERAL, Figures
+from memruntime.tools.bench.rows import Contest, Row, Way
+from memruntime.tools.bench.targets import GENERAL, LIMIT, OURS, PYOPENCL, Figures
 from memruntime.tools.bench.timing import Stopwatch, race
 from memruntime.tools.bench.workbench import Workbench
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from memruntime.tools.bench.rows import LIMIT, OURS, PYOPENCL
-
+OURS, PYOPENCL, LIMIT = "ours", "pyopencl", "limit"
 CPU, DISCRETE_GPU, OTHER_DEVICE = "CPU", "discrete GPU", "other device"
 _FLAT = 1.5  # the most that a cost may grow and still be called flat
 

@@ -11,7 +11,7 @@ from memruntime.allocators.blocks import Block, Placement, Slab
 Hole = tuple[int, Slab]  # its address, and where it is
 
 
-class Heap:
+class SlabSet:
     """Only the distinct sizes are kept sorted, so the cost does not grow with the number of holes.
 
     A size stays listed for a while after its last hole is gone, since it tends to come back.
