@@ -7,17 +7,14 @@ alone. That process saves a snapshot of each allocator in a folder, for this one
 from __future__ import annotations
 
 import atexit
-import builtins
 import contextlib
 import dataclasses
 import gc
-import importlib.machinery
 import itertools
 import os
 import subprocess
 import sys
 import tempfile
-import types
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
@@ -26,10 +23,10 @@ import memruntime
 from memruntime.allocator import Allocator, observers
 from memruntime.allocators import snapshot
 from memruntime.errors import Error, FileError
+from memruntime.tools.scripts import check_script, run_as_main
 
 _FINISHED = "finished"
 _UNSAVED = "unsaved"
-_INTERRUPTED = 130
 # The child imports this very copy of the package, and then restores the path.
 _BOOTSTRAP = (
     "import sys; sys.path.insert(0, sys.argv.pop(1)); "
@@ -41,10 +38,7 @@ def run_script(
     script: Path, arguments: Sequence[str], silence_stdout: bool
 ) -> tuple[int, list[snapshot.Snapshot] | None]:
     """The exit status as a shell gives it, and the snapshots: None if the process was cut short."""
-    try:
-        script.open("rb").close()
-    except OSError as error:
-        raise FileError(f"{script}: cannot read: {error.strerror}") from error
+    check_script(str(script))
     root = Path(memruntime.__file__).parent.parent
     with tempfile.TemporaryDirectory() as folder:
         child = subprocess.Popen(
@@ -129,17 +123,4 @@ def _child() -> None:
     observers.append(watcher.add)
     # This runs after the script's threads and exit handlers, while its globals are still alive.
     atexit.register(watcher.finish)
-    del sys.argv[:2]
-    path = os.path.abspath(sys.argv[0])
-    if not getattr(sys.flags, "safe_path", False):
-        sys.path[0] = os.path.dirname(os.path.realpath(path))
-    main = sys.modules["__main__"] = types.ModuleType("__main__")
-    loader = importlib.machinery.SourceFileLoader("__main__", path)
-    vars(main).update(__file__=path, __cached__=None, __loader__=loader, __builtins__=builtins)
-    try:
-        exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
-    except (Exception, KeyboardInterrupt) as error:
-        frames = error.__traceback__ and error.__traceback__.tb_next  # without this function's
-        sys.last_value = error.with_traceback(frames)  # what the failed calls held stays live
-        sys.excepthook(type(error), error, frames)
-        sys.exit(_INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1)
+    sys.exit(run_as_main(sys.argv[2], sys.argv[3:], False))
