@@ -1,0 +1,1 @@
+"""`install()`: our pool and transfers under pyopencl programs that know nothing of us."""

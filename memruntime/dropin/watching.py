@@ -1,0 +1,314 @@
+"""Seeing what any pyopencl program allocates and moves, without changing either.
+
+`undo = watch(observer)` tells the observer, in the program's own thread and call stack, of
+
+- `created(memory)`: each buffer, image, pipe and SVM block, and each block from a pyopencl pool.
+  It may return a function, which is called once, at `release()` or when the object and all parts
+  and images made over it have died. That can be in any thread, inside any code. If `created`
+  raises, the program gets that error in place of the object.
+- `moved(queue, direction, nbytes)`: each `enqueue_copy`, so each `set`, `get` and `to_device` too,
+  and each creation with `COPY_HOST_PTR`, for which `queue` is the `Memory`.
+
+What memruntime allocates and moves for itself is left out, since its allocators count that.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from math import prod
+from typing import Any, NamedTuple
+
+import pyopencl as cl
+import pyopencl.tools
+
+from memruntime.dropin.patches import Patches
+
+UPLOAD, DOWNLOAD, COPY = "upload", "download", "copy"
+BUFFER, IMAGE, SVM, POOLED = "buffer", "image", "svm", "pooled"
+
+_driver: Any = cl._cl
+_COPY_HOST_PTR = int(cl.mem_flags.COPY_HOST_PTR)
+_CONTEXT, _FLAGS, _SIZE = cl.mem_info.CONTEXT, cl.mem_info.FLAGS, cl.mem_info.SIZE
+_OWN_PACKAGES = tuple(
+    f"memruntime.{name}."
+    for name in ("device", "storage", "transfer", "launch", "dropin.transfers")
+)
+
+
+class Memory(NamedTuple):
+    kind: str
+    nbytes: int
+    context: cl.Context  # OpenCL ties memory to a context, and not to one of its devices
+    pool: Any = None  # the pyopencl pool that a POOLED block is from
+
+
+class Observer:
+    def created(self, memory: Memory) -> Callable[[], object] | None:
+        return None
+
+    def moved(self, queue: cl.CommandQueue | Memory, direction: str, nbytes: int) -> None:
+        pass
+
+    def make_room(self) -> bool:
+        """The driver has refused an allocation. True if it is worth another try."""
+        return False
+
+
+_observers: list[Observer] = []
+_movers: list[Observer] = []  # those that want to know of transfers
+_allocations, _transfers = Patches(), Patches()
+_svm_contexts: dict[
+    int, int
+] = {}  # addresses. Allocators and pools take no attribute or weak reference
+
+
+def watch(observer: Observer) -> Callable[[], None]:
+    """Start to tell `observer`. The function returned ends that, and the last one restores pyopencl."""
+    if not _observers:
+        _watch_allocations()
+    _observers.append(observer)
+    if type(observer).moved is not Observer.moved:
+        if not _movers:
+            _watch_transfers()
+        _movers.append(observer)
+
+    def undo() -> None:
+        for observers, patches in ((_movers, _transfers), (_observers, _allocations)):
+            if observer in observers:
+                observers.remove(observer)
+                if not observers:
+                    patches.undo()
+
+    return undo
+
+
+class _Life(list[Callable[[], object]]):
+    """Hung on an object, since pyopencl's take no weak reference."""
+
+    __slots__ = ()
+
+    def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
+        if not is_finalizing():
+            for ended in self:
+                ended()
+
+
+def _is_ours() -> bool:
+    frame: Any = sys._getframe(2)
+    while frame is not None:
+        module = frame.f_globals.get("__name__") or ""
+        if module != "pyopencl" and module != __name__:
+            return str(module).startswith(_OWN_PACKAGES)
+        frame = frame.f_back
+    return False
+
+
+def _announce(made: Any, memory: Memory, flags: int = 0) -> None:
+    life = _Life()
+    for observer in _observers:
+        if (ended := observer.created(memory)) is not None:
+            life.append(ended)
+    made.memruntime_life = life
+    if flags & _COPY_HOST_PTR:
+        for observer in _movers:
+            observer.moved(memory, UPLOAD, memory.nbytes)
+
+
+def _with_room(make: Any, *arguments: Any, **named: Any) -> Any:
+    try:
+        return make(*arguments, **named)
+    except cl.MemoryError:
+        if _is_ours() or not any(observer.make_room() for observer in _observers):
+            raise
+    return make(*arguments, **named)
+
+
+def _watch_allocations() -> None:
+    wrap, tools = _allocations.wrap, pyopencl.tools
+    wrap(cl.Buffer, "__init__", _buffer_init)
+    wrap(cl.Image, "__init__", _image_init)
+    wrap(cl.MemoryObject, "release", _ending)
+    for name in ("get_sub_region", "__getitem__"):
+        wrap(cl.Buffer, name, _cutting)
+    wrap(tools.AllocatorBase, "__call__", _allocating(BUFFER))
+    for name in ("__call__", "allocate"):
+        wrap(tools.MemoryPool, name, _allocating(POOLED))
+    wrap(tools.PooledBuffer, "release", _ending)
+    if hasattr(_driver, "SVMAllocation"):  # not on macOS
+        wrap(_driver.Pipe, "__init__", _buffer_init)
+        wrap(_driver.SVMAllocation, "__init__", _svm_init)
+        for kind, source in ((SVM, _driver.SVMAllocator), (POOLED, _driver.SVMPool)):
+            wrap(source, "__init__", _svm_source_init)
+            wrap(source, "__call__", _allocating(kind))
+        for block in (_driver.SVMAllocation, _driver.PooledSVM):
+            wrap(block, "release", _ending)
+            wrap(block, "enqueue_release", _ending)
+
+
+def _buffer_init(inner: Any) -> Any:
+    def init(self: Any, *arguments: Any, **named: Any) -> None:
+        _with_room(inner, self, *arguments, **named)
+        if _observers and not _is_ours():
+            context = arguments[0] if arguments else named["context"]
+            flags = arguments[1] if len(arguments) > 1 else named["flags"]
+            _announce(self, Memory(BUFFER, self.get_info(_SIZE), context), flags)
+
+    return init
+
+
+def _image_init(inner: Any) -> Any:
+    def init(self: Any, *arguments: Any, **named: Any) -> None:
+        _with_room(inner, self, *arguments, **named)
+        if not _observers or _is_ours():
+            return
+        under = arguments[7] if len(arguments) > 7 else named.get("buffer")
+        if under is not None:
+            self.memruntime_whole = _keepers(under)
+        elif getattr(named.get("desc"), "buffer", None) is None:
+            context = arguments[0] if arguments else named["context"]
+            _announce(self, Memory(IMAGE, _image_bytes(self), context), self.get_info(_FLAGS))
+
+    return init
+
+
+def _image_bytes(image: Any) -> int:
+    info = cl.image_info
+    sides = (info.WIDTH, info.HEIGHT, info.DEPTH, info.ARRAY_SIZE, info.ELEMENT_SIZE)
+    return prod(max(1, int(image.get_image_info(side))) for side in sides)
+
+
+def _svm_init(inner: Any) -> Any:
+    def init(self: Any, *arguments: Any, **named: Any) -> None:
+        _with_room(inner, self, *arguments, **named)
+        if _observers and not _is_ours():
+            _announce(self, Memory(SVM, self.size, arguments[0] if arguments else named["context"]))
+
+    return init
+
+
+def _svm_source_init(inner: Any) -> Any:
+    def init(self: Any, *arguments: Any, **named: Any) -> None:
+        inner(self, *arguments, **named)
+        first = arguments[0] if arguments else named.get("context") or named["allocator"]
+        known = first.int_ptr if isinstance(first, cl.Context) else _svm_contexts.get(id(first), 0)
+        _svm_contexts[id(self)] = known
+
+    return init
+
+
+def _allocating(kind: str) -> Callable[[Any], Any]:
+    def make(inner: Any) -> Any:
+        def allocate(self: Any, *arguments: Any, **named: Any) -> Any:
+            made = _with_room(inner, self, *arguments, **named)
+            if made is None or not _observers:
+                return made
+            if isinstance(made, cl.MemoryObjectHolder):
+                context: Any = made.get_info(_CONTEXT)
+            elif address := _svm_contexts.get(id(self)):
+                context = cl.Context.from_int_ptr(address)
+            else:  # made before the watch began
+                return made
+            nbytes = int(arguments[0] if arguments else named["size"])
+            _announce(made, Memory(kind, nbytes, context, self if kind == POOLED else None))
+            return made
+
+        return allocate
+
+    return make
+
+
+def _ending(inner: Any) -> Any:
+    def release(self: Any, *arguments: Any, **named: Any) -> Any:
+        result = inner(self, *arguments, **named)
+        vars(self).pop("memruntime_life", None)
+        vars(self).pop("memruntime_whole", None)
+        return result
+
+    return release
+
+
+def _keepers(whole: Any) -> list[Any]:
+    """What keeps an object's memory on the books, and out of a pool."""
+    return [value for name, value in vars(whole).items() if name.startswith("memruntime_")]
+
+
+def _cutting(inner: Any) -> Any:
+    def cut(self: Any, *arguments: Any, **named: Any) -> Any:
+        part = inner(self, *arguments, **named)
+        part.memruntime_whole = _keepers(self)
+        return part
+
+    return cut
+
+
+def _host_bytes(host: Any) -> int:
+    return int(host.nbytes if hasattr(host, "nbytes") else memoryview(host).nbytes)
+
+
+def _region_bytes(image: Any, region: Any) -> int:
+    return int(prod(region) * image.get_image_info(cl.image_info.ELEMENT_SIZE))
+
+
+def _copied_bytes(source: Any, target: Any, byte_count: int = -1, **others: Any) -> int:
+    return int(min(source.size, target.size) if byte_count < 0 else byte_count)
+
+
+# `enqueue_copy` looks these up at each call, so one that was imported by name is seen too.
+_TRANSFERS: dict[str, tuple[str, Callable[..., int]]] = {
+    "write_buffer": (UPLOAD, lambda buffer, host, **_: _host_bytes(host)),
+    "read_buffer": (DOWNLOAD, lambda buffer, host, **_: _host_bytes(host)),
+    "copy_buffer": (COPY, _copied_bytes),
+    "write_buffer_rect": (UPLOAD, lambda *_, region, **others: int(prod(region))),
+    "read_buffer_rect": (DOWNLOAD, lambda *_, region, **others: int(prod(region))),
+    "copy_buffer_rect": (COPY, lambda *_, region, **others: int(prod(region))),
+    "write_image": (UPLOAD, lambda image, origin, region, host, **_: _region_bytes(image, region)),
+    "read_image": (DOWNLOAD, lambda image, origin, region, host, **_: _region_bytes(image, region)),
+    "copy_image": (COPY, lambda image, target, region, **_: _region_bytes(image, region)),
+    "copy_image_to_buffer": (COPY, lambda image, to, region, **_: _region_bytes(image, region)),
+    "copy_buffer_to_image": (COPY, lambda of, image, region, **_: _region_bytes(image, region)),
+}
+
+
+def _watch_transfers() -> None:
+    for name, (direction, measure) in _TRANSFERS.items():
+        _transfers.wrap(_driver, f"_enqueue_{name}", _moving(direction, measure))
+    if hasattr(_driver, "_enqueue_svm_memcpy"):
+        _transfers.wrap(_driver, "_enqueue_svm_memcpy", _moving_svm)
+
+
+def _moving(direction: str, measure: Callable[..., int]) -> Callable[[Any], Any]:
+    def make(inner: Any) -> Any:
+        def enqueue(queue: Any, *arguments: Any, **named: Any) -> Any:
+            event = inner(queue, *arguments, **named)
+            if _movers and not _is_ours():
+                nbytes = measure(*arguments, **named)
+                for observer in _movers:
+                    observer.moved(queue, direction, nbytes)
+            return event
+
+        return enqueue
+
+    return make
+
+
+def _moving_svm(inner: Any) -> Any:
+    def enqueue(queue: Any, blocking: Any, target: Any, source: Any, **named: Any) -> Any:
+        event = inner(queue, blocking, target, source, **named)
+        if _movers and not _is_ours():
+            to_host, from_host = _is_host(target), _is_host(source)
+            direction = COPY if to_host == from_host else DOWNLOAD if to_host else UPLOAD
+            nbytes = named.get("byte_count") or min(target.size or 0, source.size or 0)
+            for observer in _movers:
+                observer.moved(queue, direction, nbytes)
+        return event
+
+    return enqueue
+
+
+def _is_host(pointer: Any) -> bool:
+    """`enqueue_copy` dresses an ordinary array as SVM."""
+    memory = getattr(pointer, "mem", pointer)
+    while getattr(memory, "base", None) is not None:
+        memory = memory.base
+    return not isinstance(memory, _driver.SVMPointer)

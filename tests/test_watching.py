@@ -1,0 +1,104 @@
+"""Watching a plain pyopencl program."""
+
+import numpy as np
+import pyopencl as cl
+import pyopencl.array as cla
+import pyopencl.characterize
+import pyopencl.tools
+import pytest
+from pyopencl import Buffer, enqueue_copy
+
+import memruntime as mr
+from memruntime.dropin.watching import Observer, watch
+
+RW = cl.mem_flags.READ_WRITE
+FLOATS = cl.ImageFormat(cl.channel_order.RGBA, cl.channel_type.FLOAT)
+
+
+class Books(Observer):
+    def __init__(self):
+        self.live, self.moves = [], []
+
+    def created(self, memory):
+        self.live.append(memory[:2])
+        return lambda: self.live.remove(memory[:2])
+
+    def moved(self, queue, direction, nbytes):
+        self.moves.append((direction, nbytes))
+
+
+@pytest.fixture
+def queue():
+    with mr.MemoryManager() as manager:
+        return cl.CommandQueue(manager.context)
+
+
+@pytest.fixture
+def books():
+    books = Books()
+    undo = watch(books)
+    yield books
+    undo()
+
+
+def test_each_kind_is_seen_until_it_is_released_or_dies(queue, books):
+    context, tools = queue.context, pyopencl.tools
+    makers = [
+        ("buffer", lambda: Buffer(context, RW, 320)),
+        ("buffer", lambda: Buffer(context=context, flags=RW, size=320)),
+        ("buffer", lambda: cla.empty(queue, 80, "f4").data),
+        ("buffer", lambda: tools.ImmediateAllocator(queue)(320)),
+        ("pooled", lambda: tools.MemoryPool(tools.ImmediateAllocator(queue))(320)),
+        ("image", lambda: cl.create_image(context, RW, FLOATS, (5, 4))),
+    ]
+    if cl.characterize.has_coarse_grain_buffer_svm(queue.device):
+        makers += [
+            ("svm", lambda: cl.csvm_empty(context, 80, "f4").base),
+            ("svm", lambda: tools.SVMAllocator(context)(320)),
+            ("pooled", lambda: tools.SVMPool(tools.SVMAllocator(context))(320)),
+        ]
+    for kind, make in makers:
+        first, second = make(), make()
+        assert books.live == [(kind, 320)] * 2
+        first.release()
+        del second
+        assert books.live == []
+
+
+def test_a_part_keeps_its_buffer_on_the_books(queue, books):
+    whole = Buffer(queue.context, RW, 8192)
+    assert type(whole) is cl.Buffer
+    part = whole[:4096]
+    del whole
+    assert books.live == [("buffer", 8192)]
+    del part
+    assert books.live == []
+
+
+def test_transfers_are_counted_by_direction(queue, books):
+    host = np.ones((4, 5, 4), "f4")
+    array = cla.to_device(queue, host)
+    array.copy().get()
+    image = cl.image_from_array(queue.context, host, 4)
+    enqueue_copy(queue, array.data, image, offset=0, origin=(0, 0), region=(5, 2))
+    enqueue_copy(queue, host, image, origin=(0, 0), region=(5, 1))
+    assert books.moves == [
+        *[("upload", 320), ("copy", 320), ("download", 320)],
+        *[("upload", 320), ("copy", 160), ("download", 80)],
+    ]
+
+
+def test_the_librarys_own_memory_is_left_out(books):
+    with mr.MemoryManager() as manager:
+        tensor = manager.asarray(np.ones((8, 8, 4), "f4"), scope="global.texture")
+        assert tensor.numpy().all()
+        assert books.live == books.moves == []
+
+
+def test_undoing_restores_pyopencl(queue):
+    owners = (cl._cl, cl.Buffer, cl.Image, cl.MemoryObject, pyopencl.tools.MemoryPool)
+    before, books = [dict(vars(owner)) for owner in owners], Books()
+    watch(books)()
+    assert [dict(vars(owner)) for owner in owners] == before
+    assert Buffer(queue.context, RW, 8).size == 8
+    assert books.live == []
