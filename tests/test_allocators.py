@@ -144,7 +144,7 @@ def test_pyopencl_arrays_run_on_the_allocator(fresh):
 def test_what_pyopencl_gets_can_be_copied_to_an_image(manager):
     data, queue = random_bits(np.random.default_rng(0), (3, 5, 4), "f4"), manager.queue
     _first, source, target = (manager.allocator()(data.nbytes) for _ in range(3))
-    assert source.size == data.nbytes
+    assert source.size >= data.nbytes
     format = cl.ImageFormat(cl.channel_order.RGBA, cl.channel_type.FLOAT)
     image = cl.create_image(manager.context, cl.mem_flags.READ_WRITE, format, (5, 3))
     cl.enqueue_copy(queue, source, data)

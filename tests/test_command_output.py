@@ -22,7 +22,7 @@ PRINTING = [
 
 
 @pytest.fixture
-def run(tmp_path, request):
+def run(tmp_path):
     (tmp_path / "in.csv").write_text(TRACE)
 
     def run(arguments, stdout=subprocess.PIPE, room=None):
@@ -31,7 +31,7 @@ def run(tmp_path, request):
         return subprocess.run(
             [sys.executable, "-B", "-c", code, *arguments.split()],
             cwd=tmp_path,
-            env={**os.environ, "PYTHONPATH": str(request.config.rootpath), "PYTHONUNBUFFERED": ""},
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "PYTHONUNBUFFERED": ""},
             stdout=stdout,
             stderr=subprocess.PIPE,
             text=True,

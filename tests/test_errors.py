@@ -102,14 +102,15 @@ def test_unknown_paths_are_refused():
         mr.MemoryManager(paths="fast")
 
 
-def test_the_import_and_a_first_round_trip_stay_light(manager):
+@pytest.mark.parametrize("paths", ["", "gpu"])
+def test_the_import_and_a_first_round_trip_stay_light(paths):
     script = """
 import sys, numpy as np, memruntime as mr
 from memruntime.device import driver
 driver.create_program = None
-manager, photo = mr.MemoryManager(paths=""), np.arange(90, dtype="u1").reshape(5, 6, 3)
+manager, photo = mr.MemoryManager(paths=sys.argv[1]), np.arange(90, dtype="u1").reshape(5, 6, 3)
 for scope in mr.SCOPES:
     assert (manager.asarray(photo[::-1], scope=scope).numpy() == photo[::-1]).all()
 assert not {"click", "rich", "matplotlib", "pyopencl.array"} & set(sys.modules)
 """
-    subprocess.run([sys.executable, "-c", script], check=True)
+    subprocess.run([sys.executable, "-c", script, paths], check=True)

@@ -1,7 +1,5 @@
 """NVIDIA crashes when it releases one of two overlapping sub-buffers, so there never are two."""
 
-from itertools import pairwise
-
 import model
 import numpy as np
 import pyopencl as cl
@@ -29,27 +27,23 @@ class Sum(mr.Kernel):
 
 @pytest.fixture
 def overlaps(monkeypatch):
-    """Pairs of sub-buffers that overlapped when one of them was used in a launch."""
-    live, found = {}, []
-    create, launch = driver.create_sub_buffer, driver.launch
+    """Pairs of sub-buffers that overlapped, however briefly."""
+    live, found, create = {}, [], driver.create_sub_buffer
 
     class Mark:
         def __del__(self):
             del live[id(self)]
 
     def marked(parent, start, size):
+        new = parent.int_ptr, start, start + size
+        others = live.copy().values()
+        found.extend((a, new) for a in others if a[0] == new[0] and a[1] < new[2] and start < a[2])
         handle = create(parent, start, size)
         handle.mark = Mark()
-        live[id(handle.mark)] = parent.int_ptr, start, start + size
+        live[id(handle.mark)] = new
         return handle
 
-    def checked(*arguments):
-        ranges = sorted(set(live.copy().values()))
-        found.extend((a, b) for a, b in pairwise(ranges) if a[0] == b[0] and b[1] < a[2])
-        return launch(*arguments)
-
     monkeypatch.setattr(driver, "create_sub_buffer", marked)
-    monkeypatch.setattr(driver, "launch", checked)
     return found
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import gc
 import os
 import threading
@@ -18,11 +19,13 @@ from memruntime.layout.dtypes import Array
 from memruntime.locking import locked
 
 MAX_THREADS = 12  # more only contend for the GIL and the memory bus
+_SECONDS_AT_EXIT = 5
 
 Job = Callable[[int, Iterator[Any]], None]
-Inbox = SimpleQueue[Callable[[], None]]
+Inbox = SimpleQueue[Callable[[], None] | None]
 
 _inboxes: list[Inbox] = []  # a lane always gets the same thread, whose core has its slots cached
+_threads: list[tuple[threading.Thread, Inbox]] = []
 
 
 def usable_threads() -> int:
@@ -135,16 +138,27 @@ if hasattr(os, "register_at_fork"):
 def new_thread(name: str) -> Inbox | None:
     """A thread that runs what is put in its inbox. None with no memory for it, or at exit."""
     inbox: Inbox = SimpleQueue()
+    thread = threading.Thread(target=_serve, args=(inbox,), name=name, daemon=True)
     try:
-        threading.Thread(target=_serve, args=(inbox,), name=name, daemon=True).start()
+        thread.start()
     except RuntimeError:
         return None
+    _threads.append((thread, inbox))
     return inbox
 
 
 def _serve(inbox: Inbox) -> None:
-    while True:
-        inbox.get()()
+    while (task := inbox.get()) is not None:
+        task()
+        del task
+
+
+@atexit.register
+def _end_threads() -> None:
+    """Python would end them wherever they are, which aborts the process if that is in C++."""
+    for thread, inbox in _threads:
+        inbox.put(None)
+        thread.join(_SECONDS_AT_EXIT)
 
 
 def pieces(shape: tuple[int, ...], itemsize: int, limit: int) -> list[tuple[Any, ...]]:

@@ -91,7 +91,7 @@ class SourceText:
         if places is None:
             return bool(casts)
         return any(
-            (casts or _follows_named_cast(outline, place))
+            (casts or _follows_named_cast(outline, place) or _given_to_unconst(outline, place))
             and (outline.at(place + 1) != "[" or _address_taken(outline, place))
             for place in places
         )
@@ -291,6 +291,27 @@ def _follows_named_cast(outline: Outline, place: int) -> bool:
         and outline.at(place - 3) == "("
         and outline.at(place - 4) not in ("if", "while")
         and outline.at(place + 1) != "["
+    )
+
+
+def _given_to_unconst(outline: Outline, place: int) -> bool:
+    """As an argument or an initial value. Not every compiler warns of that."""
+    opening = outline.parent[place]
+    declarations = [
+        [
+            outline.code[at]
+            for at in range(name + 2, body)
+            if (outline.parent[at], outline.ordinal[at]) == (name + 1, outline.ordinal[place])
+        ]
+        for name, body, _ in outline.functions.get(outline.at(opening - 1), ())
+        if outline.at(opening) == "("
+    ]
+    equals = place - 1 - (outline.at(place - 1) == "&")
+    if outline.at(equals) == "=":
+        words = " ".join(outline.code[max(0, equals - 8) : equals])
+        declarations.append(re.split(r"[;{}()\]]", words)[-1].split())
+    return any(
+        "*" in words[1:] and "const" not in words[: words.index("*")] for words in declarations
     )
 
 

@@ -28,7 +28,8 @@ _LONG_RUN = 128  # bytes
 def write_region(heap: Heap, block: Any, layout: Layout, array: Array) -> None:
     """`array` has the layout's shape, and a raw dtype of its size."""
     runtime, paths = heap.runtime, heap.device.paths
-    array, layout = in_memory_order(array, layout)
+    if layout.nbytes > paths.small_bytes or not layout.contiguous:
+        array, layout = in_memory_order(array, layout)
     direct = _suits_numpy(heap, layout, array)
     if layout.contiguous and (direct or array.flags.c_contiguous):
         link.exchange(runtime, block, layout.offset, array, True)
@@ -47,7 +48,8 @@ def write_region(heap: Heap, block: Any, layout: Layout, array: Array) -> None:
 def read_region(heap: Heap, block: Any, layout: Layout, array: Array) -> None:
     """Needs no device memory if none is left."""
     runtime, paths = heap.runtime, heap.device.paths
-    array, layout = in_memory_order(array, layout)
+    if layout.nbytes > paths.small_bytes or not layout.contiguous:
+        array, layout = in_memory_order(array, layout)
     if layout.contiguous:
         link.exchange(runtime, block, layout.offset, array, False)
         return
