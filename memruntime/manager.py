@@ -289,6 +289,7 @@ class LeakWarning(UserWarning):
 
 _default: MemoryManager | None = None
 _default_lock = threading.RLock()
+device_choosers: list[Callable[[], DeviceLike]] = []  # the last picks the default manager's device
 
 
 def default_manager() -> MemoryManager:
@@ -297,7 +298,7 @@ def default_manager() -> MemoryManager:
     def current() -> MemoryManager:
         global _default
         if _default is None or _default._runtime.device.refusal:
-            _default = MemoryManager()
+            _default = MemoryManager(device_choosers[-1]() if device_choosers else None)
         return _default
 
     forking.starting_opencl()

@@ -90,10 +90,12 @@ def finalise_during_transfers(paths):
         def __del__(self):
             manager.allocator("naive").alloc(64)
 
+    copying = True
     gc.set_threshold(10)
-    threading.setprofile(lambda *event: Cycle())  # only the copying threads start after this
+    threading.setprofile(lambda *event: copying and Cycle())  # only its threads start after this
     for _ in range(10):
         assert_same(texture.copy_from(data).numpy(), data)
+    copying = False  # each finaliser would make more garbage than it clears
     gc.collect()
 
 

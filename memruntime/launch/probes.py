@@ -35,18 +35,17 @@ class Prober:
     def numbers(self, expressions: Sequence[str], names: str) -> list[int] | None:
         """The values of integer expressions. The words in `names` are not taken for macros."""
         body = "".join(f"{_OUT}[{index}] = {each};" for index, each in enumerate(expressions))
-        answer = self._run(self._source, names, "", "long", body, 8 * len(expressions), 1)
+        answer = self._run(self._source, names, "long", body, 8 * len(expressions))
         return None if answer is None else np.frombuffer(answer, np.int64).tolist()
 
     def initialised(self, name: str, size: int, values: Sequence[int]) -> bytes | None:
         """For each value, the bytes of a struct in which every number was set to it."""
-        items = ", ".join("{" + f"{value}," * size + "}" for value in values)  # excess is ignored
-        data = f"__constant {name} memruntime_items[] = {{{items}}};"
-        body = (
-            f"{_OUT}[get_global_id(0)] = ((__constant char *)memruntime_items)[get_global_id(0)];"
+        # NVIDIA lays out the 3-vectors of a __constant struct wrongly. Excess values are ignored.
+        body = "".join(
+            f"{{ {name} {_OUT}_item = {{{f'{value},' * size}}}; {_OUT}[{index}] = {_OUT}_item; }}"
+            for index, value in enumerate(values)
         )
-        total = size * len(values)
-        return self._run(self._source, name, data, "char", body, total, total)
+        return self._run(self._source, name, name, body, size * len(values))
 
     def defined(self, source: str, macros: Sequence[str]) -> bytes | None:
         """Whether each macro is defined at the end of a variant of the source."""
@@ -54,10 +53,10 @@ class Prober:
             f"\n#ifdef {macro}\n{_OUT}[{index}] = 1;\n#else\n{_OUT}[{index}] = 0;\n#endif\n"
             for index, macro in enumerate(macros)
         )
-        return self._run(source, "", "", "char", body, len(macros), 1)
+        return self._run(source, "", "char", body, len(macros))
 
     def _run(
-        self, source: str, names: str, data: str, item: str, body: str, nbytes: int, count: int
+        self, source: str, names: str, item: str, body: str, nbytes: int
     ) -> bytes | None:
         lines = [f"#undef {word}" for word in re.findall(r"[^\W\d]\w*", f"{names} {_OWN_WORDS}")]
         lines += [
@@ -66,7 +65,7 @@ class Prober:
             if extension in self.device.extensions
         ]
         kernel = f"__kernel void {_KERNEL}(__global {item} *{_OUT}) {{ {body} }}\n"
-        whole = "\n".join([source, "", *lines, data, kernel])
+        whole = "\n".join([source, "", *lines, kernel])
         try:
             program = self._build(whole)
         except BuildError:
@@ -75,9 +74,10 @@ class Prober:
         try:
             queue = cl.CommandQueue(self._context, self.device)  # the caller's may be busy
             buffer = driver.create_buffer(self._context, cl.mem_flags.READ_WRITE, nbytes)
+            driver.write_buffer(queue, buffer, answer)  # padding may be left as it is
             probe = cl.Kernel(program, _KERNEL)
             probe.set_arg(0, buffer)
-            driver.launch(queue, probe, (count,), (1,))
+            driver.launch(queue, probe, (1,), (1,))
             driver.read_buffer(queue, buffer, answer)
         except cl.Error as error:
             raise driver.translate(error) from error
