@@ -28,6 +28,7 @@ CREEP = 32  # a size that has just outgrown a slab gets this share on top
 MOVED_SHARE = 1 / 25  # of the bytes that were allocated
 LOOKS_PER_REQUEST = 16  # at slabs and blocks, in search of moves
 REQUESTS_PER_SWAP = 200
+SWAPS_PER_PEAK = 6  # once the peak stands still, more would win nothing
 
 
 class GrowingPool(MovingPool):
@@ -35,13 +36,16 @@ class GrowingPool(MovingPool):
         super().__init__(*args, **kwargs)
         self._loops = LoopWatch()
         self._swapped: set[int] = set()
-        self._swaps = self._looks = self._paid = 0
+        self._swaps = self._swaps_at_peak = self._peak_at_swap = self._looks = self._paid = 0
 
     def _swap(self, block: Block, hole: Hole) -> Hole:
         """Trade an empty slab for an exact one, if a huge block would leave a huge part unused."""
         heap, size, slab = self._movable, block.size, hole[1]
+        if heap.peak_used > self._peak_at_swap + self._peak_at_swap // HUGE_SHARE:
+            self._peak_at_swap, self._swaps_at_peak = heap.peak_used, 0
         if (
-            HUGE_SHARE * min(size, slab.size - size) <= heap.peak_used
+            self._swaps_at_peak >= SWAPS_PER_PEAK
+            or HUGE_SHARE * min(size, slab.size - size) <= heap.peak_used
             or size <= self._shared_slab
             or size in self._swapped
             or self._loops.laps > 1
@@ -52,6 +56,7 @@ class GrowingPool(MovingPool):
             self._swapped.clear()
         self._swapped.add(size)
         self._swaps += 1
+        self._swaps_at_peak += 1
         self._drop(heap, slab)
         return heap.add(self._acquire_for(block, MOVABLE))
 
@@ -133,6 +138,7 @@ class GrowingPool(MovingPool):
         heap = self._movable
         if (
             heap.held - heap.used <= MOVE_OVERHEAD
+            or (size <= MOVE_OVERHEAD and heap.held - heap.used < 2 * SHARED_SLAB)
             or self._looks > LOOKS_PER_REQUEST * (self.allocations + 1000)
             or not self.backing.may_move()
         ):
