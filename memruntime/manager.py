@@ -232,15 +232,24 @@ class MemoryManager:
         return asynchronous.pinned(self._runtime, array)
 
     def compile(
-        self, source: str, options: str | Sequence[str] = (), *, larger_images: bool = False
+        self,
+        source: str,
+        options: str | Sequence[str] = (),
+        *,
+        larger_images: bool = False,
+        any_alignment: bool = False,
     ) -> Program:
-        """With `larger_images`, its kernels promise to cope with an image that exceeds the texture."""
+        """The keywords are promises about its kernels, each of which saves copies.
+
+        With `larger_images`, they cope with an image that exceeds the texture. With
+        `any_alignment`, they cast no pointer to a wider type.
+        """
         runtime = self._runtime
         if runtime.programs is None:
             from memruntime.launch.program import Programs
 
             runtime.programs = Programs(runtime)
-        program: Program = runtime.programs.compile(source, options, larger_images)
+        program: Program = runtime.programs.compile(source, options, larger_images, any_alignment)
         if program not in self._programs:
             self._programs.append(program)
         return program

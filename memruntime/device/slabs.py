@@ -138,8 +138,10 @@ class BufferSlab(DeviceSlab):
         self.after = None
         start = block.offset + offset
         ranges = self._blocks if nbytes == block.length else self._parts
-        if start in ranges.known and ranges.known[start][0] == nbytes:
-            return ranges.known[start][1]  # in no variable, where it would outlive its eviction
+        known = ranges.known.get(start)
+        if known is not None and known[0] == nbytes:
+            return known[1]
+        del known  # it must not outlive its eviction
         if nbytes == block.length and (block.size == self.size or self.placement == WHOLE):
             return self.buffer
         maker = self._maker

@@ -36,15 +36,27 @@ class KernelContext:
         return manager
 
     def compile(
-        self, source: str, options: str | Sequence[str] = (), *, larger_images: bool = False
+        self,
+        source: str,
+        options: str | Sequence[str] = (),
+        *,
+        larger_images: bool = False,
+        any_alignment: bool = False,
     ) -> Program:
         """As `manager.compile`, but each source is built only once."""
         programs = self.allocator.programs
-        key = source, options if isinstance(options, str) else tuple(options), larger_images
+        key = (
+            source,
+            options if isinstance(options, str) else tuple(options),
+            larger_images,
+            any_alignment,
+        )
         try:
             program: Program = programs[key]
         except (KeyError, TypeError):
-            program = self.manager.compile(source, options, larger_images=larger_images)
+            program = self.manager.compile(
+                source, options, larger_images=larger_images, any_alignment=any_alignment
+            )
             if len(programs) >= _PROGRAMS_KEPT:
                 programs.clear()
             programs[key] = program

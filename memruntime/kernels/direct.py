@@ -32,7 +32,7 @@ class Known(NamedTuple):
 
 def key_of(kernel: Any, inputs: list[Any], args: Any, kwargs: dict[str, Any]) -> Hashable | None:
     """None unless the inputs are tensors of one allocator, and the other arguments constants."""
-    key: list[Any] = [type(kernel)]
+    key: list[Any] = [type(kernel), id(kernel) if vars(kernel) else 0]  # guards catch a reused id
     try:
         allocator = inputs[0].storage.allocator
         for each in inputs:

@@ -6,9 +6,10 @@ A view that can have no such handle gets a dense stand-in, which is copied back 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+import struct
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyopencl as cl
 
@@ -25,6 +26,15 @@ from memruntime.storage.runtime import Runtime
 from memruntime.storage.storage import View
 from memruntime.transfer.actions import copy_blocks
 from memruntime.transfer.bounds import image_in_place
+
+_COUNT = struct.Struct("=Q").pack
+
+
+class Promises(NamedTuple):
+    """What the caller says of a program's kernels: see `MemoryManager.compile`."""
+
+    larger_images: bool = False
+    any_alignment: bool = False
 
 
 class _Use:
@@ -48,13 +58,22 @@ class Binder:
     """
 
     def __init__(
-        self, runtime: Runtime, kernels: KernelStock, name: str, larger_images: bool
+        self,
+        runtime: Runtime,
+        kernels: KernelStock,
+        name: str,
+        parameters: list[Parameter],
+        promises: Promises,
+        shifted: Callable[[], KernelStock | None],
     ) -> None:
         self._runtime = runtime
         self._device = runtime.device
         self._kernels = kernels
         self._name = name
-        self._larger_images = larger_images
+        self._larger_images, self._any_alignment = promises
+        self._shifted = shifted
+        pointers = [each for each in parameters if each.kind == POINTER]
+        self._shift_places = {each: at for at, each in enumerate(pointers, len(parameters))}
 
     def run(self, blocks: list[Any], views: Sequence[View], detail: Any) -> cl.Event:
         try:
@@ -76,21 +95,22 @@ class Binder:
     def bind(self, blocks: list[Any], views: Sequence[View], detail: Any) -> Bound | None:
         if self._runtime.debug or not detail[0]:
             return None
-        handles, memories, alone = [], [], True
+        handles, memories, alone, viewed = [], [], True, detail[1]
         for view in views:
             memory = view.storage.block or view.storage.replicas
             if memory in memories:
-                if any(use.must_copy for use in self._uses(blocks, views, detail[1])):
+                if any(use.must_copy for use in self._uses(blocks, views, viewed)):
                     return None
                 alone = False
                 break
             memories.append(memory)
-        for block, view, parameter in zip(blocks, views, detail[1]):  # noqa: B905 - it is faster
-            handle = self._handle(block, view.layout, parameter, alone)
+        for at, block in enumerate(blocks):
+            handle = self._handle(block, views[at].layout, viewed[at], alone)
             if handle is None:
                 return None
             handles.append(handle)
-        return self._set(detail[1], handles, detail)
+        shifts = self._any_alignment and [view.layout.offset for view in views]
+        return self._set(viewed, handles, shifts, detail)
 
     def _handle(self, block: Any, layout: Layout, parameter: Parameter, alone: bool) -> Any:
         """A view that is `alone` in its block, and at its start, can take the block's own buffer."""
@@ -99,14 +119,26 @@ class Binder:
             return image_in_place(block, layout, shape, self._larger_images)
         if not layout.contiguous:
             return None
-        nbytes = block.length if alone and not layout.offset else layout.nbytes
-        return block.slab.handle(block, layout.offset, nbytes)
+        if not layout.offset and (alone or self._any_alignment):
+            return block.slab.handle(block, 0, block.length)
+        if not self._any_alignment:
+            return block.slab.handle(block, layout.offset, layout.nbytes)
+        whole_items = parameter.item_bytes and not layout.offset % parameter.item_bytes
+        return (
+            block.slab.handle(block, 0, block.length) if whole_items and self._shifted() else None
+        )
 
-    def _set(self, parameters: list[Parameter], handles: list[Any], detail: Any) -> Bound:
-        kernel, refresh = self._kernels.borrow(), None
-        for parameter, handle in zip(parameters, handles):  # noqa: B905
-            kernel.set_arg(parameter.index, handle)
-        for index, packed in detail[2]:
+    def _set(
+        self, parameters: list[Parameter], handles: list[Any], offsets: Any, detail: Any
+    ) -> Bound:
+        """With `offsets`, a pointer's handle is of its whole block, and the kernel adds the rest."""
+        kernels, numbers = self._kernels, detail[2]
+        if offsets and (shifts := self._shifts(parameters, offsets)):
+            kernels, numbers = self._shifted() or kernels, numbers + shifts
+        kernel, refresh = kernels.borrow(), None
+        for at, handle in enumerate(handles):
+            kernel.set_arg(parameters[at].index, handle)
+        for index, packed in numbers:
             driver.set_bytes(kernel, index, packed)
         if detail[3]:
             variables = [each for each in detail[3] if each[0].kind == SCALAR]
@@ -115,7 +147,17 @@ class Binder:
                     kernel.set_arg(parameter.index, value)
             if variables:
                 (refresh := partial(_set_variables, kernel, variables))()
-        return self._kernels, kernel, detail[0], handles, refresh
+        return kernels, kernel, detail[0], handles, refresh
+
+    def _shifts(self, parameters: list[Parameter], offsets: list[int]) -> list[tuple[int, bytes]]:
+        """The further arguments of the shifted kernel; none if no pointer needs it."""
+        items = {
+            parameter: offset // (parameter.item_bytes or 1)
+            for parameter, offset in zip(parameters, offsets, strict=True)
+            if offset and parameter.kind == POINTER
+        }
+        places = self._shift_places.items() if items else ()
+        return [(place, _COUNT(items.get(parameter, 0))) for parameter, place in places]
 
     def _uses(
         self, blocks: list[Any], views: Sequence[View], viewed: list[Parameter]
@@ -137,7 +179,8 @@ class Binder:
                     f"{first.parameters[0].label} overlaps {second.parameters[0].label}, and one "
                     f"is written, so drivers would disagree; {overlap_remedy(both)}"
                 )
-            if not self._device.memory.sub_buffers.may_overlap and not first.must_copy:
+            lone = not (self._device.memory.sub_buffers.may_overlap or self._any_alignment)
+            if lone and not first.must_copy:
                 second.must_copy |= both[0].kind == both[-1].kind == POINTER
         return uses
 
@@ -153,8 +196,11 @@ class Binder:
                 self._stand_in(use, stack)
             parameters = [parameter for use in uses for parameter in use.parameters]
             handles = [self._handle_of(use) for use in uses for _ in use.parameters]
+            offsets = self._any_alignment and [
+                u.shown[1].offset for u in uses for _ in u.parameters
+            ]
             try:
-                event = enqueue(self._device.queue, self._set(parameters, handles, detail))
+                event = enqueue(self._device.queue, self._set(parameters, handles, offsets, detail))
             finally:
                 handles.clear()  # they may not outlive a later handle that overlaps them
             for use in uses:
@@ -179,7 +225,11 @@ class Binder:
 
     def _copy(self, use: _Use, into: Any, to: Layout, out_of: Any, of: Layout) -> None:
         copy_blocks(use.view.storage.allocator, into, to, out_of, of)
-        self._runtime.traffic.copied_bytes += to.nbytes
+        traffic, layout = self._runtime.traffic, use.view.layout
+        traffic.copied_bytes += to.nbytes
+        misaligned = layout.contiguous and layout.offset % self._device.memory.alignment
+        if misaligned and use.parameters[0].kind == POINTER and not self._any_alignment:
+            traffic.realigned_bytes += to.nbytes
 
 
 def _set_variables(kernel: Any, variables: list[tuple[Parameter, Any]]) -> None:

@@ -31,16 +31,20 @@ def plan_grid(global_size: Any, local_size: Any, group_limit: int, splittable: b
     return _plan(size, local, group_limit, splittable)
 
 
+def is_plain(size: Any) -> bool:
+    """Whether it is an int or a tuple of them, which cannot change."""
+    if type(size) is not tuple:
+        return type(size) is int
+    for length in size:  # noqa: SIM110 - it is faster
+        if type(length) is not int:
+            return False
+    return True
+
+
 def _lengths(given: Any, what: str) -> Shape:
     if type(given) is int:
         return (given,)
-    if type(given) is tuple:
-        for length in given:
-            if type(length) is not int:
-                break
-        else:
-            return given
-    return integers(given, what)
+    return given if is_plain(given) else integers(given, what)
 
 
 @functools.lru_cache(maxsize=1024)

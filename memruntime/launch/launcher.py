@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import struct
+from collections.abc import Callable
 from typing import Any
 
 import pyopencl as cl
 
 from memruntime.device import driver
 from memruntime.device.kernels import KernelStock
-from memruntime.errors import ArgumentError, ArgumentTypeError
-from memruntime.launch.binding import Binder
-from memruntime.launch.grid import plan_grid
+from memruntime.errors import ArgumentError, ArgumentTypeError, CaptureError
+from memruntime.launch.binding import Binder, Promises
+from memruntime.launch.grid import Part, is_plain, plan_grid
 from memruntime.launch.signature import IMAGE, OTHER, POINTER, SCALAR, Parameter
 from memruntime.launch.sourcetext import SourceText
 from memruntime.layout.strides import integers
-from memruntime.storage.commands import ANY_LARGER, AS_IMAGE, READ, UPDATE, Action, holds_late
+from memruntime.storage.commands import ANY_LARGER, AS_IMAGE, READ, UPDATE, Action, Late, holds_late
 from memruntime.storage.runtime import Runtime
 from memruntime.storage.storage import View
 
@@ -32,7 +33,8 @@ class Launcher:
         kernels: KernelStock,
         parameters: list[Parameter],
         text: SourceText,
-        larger_images: bool = False,
+        promises: Promises,
+        shifted: Callable[[], KernelStock | None],
     ) -> None:
         self._runtime, device = runtime, runtime.device
         self._parameters = parameters
@@ -45,11 +47,16 @@ class Launcher:
         self._group_limit = kernels.group_limit if free_choice else 0
         # One event cannot time a launch in two parts.
         self._splittable = free_choice and not device.profiling and not text.uses_grid(self.name)
-        image = AS_IMAGE | ANY_LARGER * larger_images
+        self._last_range: tuple[Any, Any, list[Part]] = object(), None, []
+        self._scalars = [each for each in parameters if each.kind == SCALAR]
+        self._raw = [each for each in parameters if each.kind == OTHER]
+        self._memories = [each for each in parameters if each.kind in (POINTER, IMAGE)]
+        image = AS_IMAGE | ANY_LARGER * promises.larger_images
         self._intents = [
-            (UPDATE if each.written else READ) | image * (each.kind == IMAGE) for each in parameters
+            (UPDATE if each.written else READ) | image * (each.kind == IMAGE)
+            for each in self._memories
         ]
-        binder = Binder(runtime, kernels, self.name, larger_images)
+        binder = Binder(runtime, kernels, self.name, parameters, promises, shifted)
         self._action = Action(self.name, binder.run, bind=binder.bind)
 
     def __call__(
@@ -63,53 +70,74 @@ class Launcher:
         runtime = self._runtime
         if len(args) != len(self._parameters):
             self._refuse(args)
-        if local_size is None and self._required[0]:
-            rank = len(integers(global_size, "the global size"))
-            local_size = self._required[:rank]
-        grids = plan_grid(global_size, local_size, self._group_limit, self._splittable)
+        size, local, grids = self._last_range
+        if size is not global_size or local is not local_size:
+            grids = self._plan(global_size, local_size)
         if global_offset is not None:
             grids = _shifted(grids, global_size, global_offset)
-        views, intents, viewed, numbers, others = [], [], [], [], []
-        for parameter in self._parameters:
-            index = parameter.index
-            value = args[index]
-            if parameter.kind == SCALAR:
-                try:
-                    numbers.append((index, parameter.pack_number(value)))
-                except (struct.error, OverflowError, TypeError):
-                    if holds_late(value):
-                        others.append((parameter, value))
-                    else:
-                        numbers.append((index, parameter.pack(value)))
-            elif not isinstance(value, View):
-                others.append((parameter, _checked_raw(parameter, value)))
+        views, intents, viewed, numbers, others = [], self._intents, self._memories, [], []
+        for parameter in viewed:
+            value = args[parameter.index]
+            if (
+                isinstance(value, View)
+                and value.layout.form is parameter.accepted
+                and value.storage.allocator.runtime is runtime
+                and grids
+            ) or self._is_operand(parameter, value, grids):
+                views.append(value)
             else:
-                layout = value.layout
-                if layout.form is not parameter.accepted:
-                    parameter.check(layout)
-                if value.storage.allocator.runtime is not runtime:
-                    raise ArgumentError(
-                        f"{parameter.label} got a tensor of another manager; "
-                        "use manager.asarray(tensor)"
-                    )
-                if layout.size and grids:
-                    views.append(value)
-                    intents.append(self._intents[index])
-                    viewed.append(parameter)
+                others.append((parameter, None if isinstance(value, View) else value))
+        if others:
+            left_out = [parameter for parameter, _ in others]
+            intents = [a for a, b in zip(intents, viewed, strict=True) if b not in left_out]
+            viewed = [each for each in viewed if each not in left_out]
+        for parameter in self._scalars:
+            value = args[parameter.index]
+            try:
+                numbers.append((parameter.index, parameter.pack_number(value)))
+            except (struct.error, OverflowError, TypeError, CaptureError):
+                if holds_late(value):
+                    others.append((parameter, value))
                 else:
-                    value.storage.check_usable()
-                    others.append((parameter, None))
+                    numbers.append((parameter.index, parameter.pack(value)))
+        for parameter in self._raw:
+            self._is_operand(parameter, args[parameter.index], grids)
+            others.append((parameter, args[parameter.index]))
         if wait_for is not None:
             self._wait_for(wait_for)
-        event: cl.Event = runtime.submit(
+        return runtime.submit(  # type: ignore[no-any-return]
             self._action, views, intents, (grids, viewed, numbers, others)
         )
-        return event
+
+    def _plan(self, global_size: Any, given: Any) -> list[Part]:
+        local_size = given
+        if given is None and self._required[0]:
+            local_size = self._required[: len(integers(global_size, "the global size"))]
+        grids = plan_grid(global_size, local_size, self._group_limit, self._splittable)
+        if is_plain(global_size) and (given is None or is_plain(given)):
+            self._last_range = global_size, given, grids
+        return grids
+
+    def _is_operand(self, parameter: Parameter, value: Any, grids: list[Part]) -> bool:
+        """Check an argument. False for a raw object, and for a view that the kernel cannot touch."""
+        if not isinstance(value, View):
+            _check_raw(parameter, value)
+            return False
+        parameter.check(value.layout)
+        if value.storage.allocator.runtime is not self._runtime:
+            raise ArgumentError(
+                f"{parameter.label} got a tensor of another manager; use manager.asarray(tensor)"
+            )
+        if value.layout.size and grids:
+            return True
+        value.storage.check_usable()
+        return False
 
     def _wait_for(self, given: Any) -> None:
         """Before the launch and whatever it needs first, such as a sync."""
         device = self._runtime.device
         events = list(given) if isinstance(given, list | tuple) else [given]
+        events = [each for each in events if not isinstance(each, Late)]  # recorded, so in order
         for event in events:
             if not isinstance(event, cl.Event):
                 raise ArgumentTypeError(
@@ -142,7 +170,7 @@ class Launcher:
         return f"<kernel {self.name}>"
 
 
-def _checked_raw(parameter: Parameter, value: Any) -> Any:
+def _check_raw(parameter: Parameter, value: Any) -> None:
     if parameter.kind == OTHER:
         if not isinstance(value, parameter.wants):
             raise parameter.refusal(value, f"a cl.{parameter.wants.__name__}")
@@ -150,7 +178,6 @@ def _checked_raw(parameter: Parameter, value: Any) -> Any:
         value, cl.MemoryObjectHolder | None
     ):
         raise parameter.refusal(value, "a tensor (see manager.asarray and manager.adopt)")
-    return value
 
 
 def _shifted(grids: list[Any], global_size: Any, given: Any) -> list[Any]:

@@ -28,14 +28,14 @@ class Prober:
     ) -> None:
         self.device = device
         self._context = context
-        self._source = source
+        self.source = source
         self._options = options
         self._includes = includes
 
     def numbers(self, expressions: Sequence[str], names: str) -> list[int] | None:
         """The values of integer expressions. The words in `names` are not taken for macros."""
         body = "".join(f"{_OUT}[{index}] = {each};" for index, each in enumerate(expressions))
-        answer = self._run(self._source, names, "long", body, 8 * len(expressions))
+        answer = self._run(self.source, names, "long", body, 8 * len(expressions))
         return None if answer is None else np.frombuffer(answer, np.int64).tolist()
 
     def initialised(self, name: str, size: int, values: Sequence[int]) -> bytes | None:
@@ -45,7 +45,7 @@ class Prober:
             f"{{ {name} {_OUT}_item = {{{f'{value},' * size}}}; {_OUT}[{index}] = {_OUT}_item; }}"
             for index, value in enumerate(values)
         )
-        return self._run(self._source, name, name, body, size * len(values))
+        return self._run(self.source, name, name, body, size * len(values))
 
     def defined(self, source: str, macros: Sequence[str]) -> bytes | None:
         """Whether each macro is defined at the end of a variant of the source."""
@@ -55,9 +55,7 @@ class Prober:
         )
         return self._run(source, "", "char", body, len(macros))
 
-    def _run(
-        self, source: str, names: str, item: str, body: str, nbytes: int
-    ) -> bytes | None:
+    def _run(self, source: str, names: str, item: str, body: str, nbytes: int) -> bytes | None:
         lines = [f"#undef {word}" for word in re.findall(r"[^\W\d]\w*", f"{names} {_OWN_WORDS}")]
         lines += [
             f"#pragma OPENCL EXTENSION {extension} : enable"
@@ -66,9 +64,8 @@ class Prober:
         ]
         kernel = f"__kernel void {_KERNEL}(__global {item} *{_OUT}) {{ {body} }}\n"
         whole = "\n".join([source, "", *lines, kernel])
-        try:
-            program = self._build(whole)
-        except BuildError:
+        program = self.built(whole)
+        if program is None:
             return None
         answer = np.zeros(nbytes, np.uint8)
         try:
@@ -82,6 +79,13 @@ class Prober:
         except cl.Error as error:
             raise driver.translate(error) from error
         return answer.tobytes()
+
+    def built(self, source: str) -> Any:
+        """The program of a variant of the source."""
+        try:
+            return self._build(source)
+        except BuildError:
+            return None
 
     def _build(self, source: str) -> Any:
         """With the headers that the program was built from, though they may be edited or gone."""

@@ -14,14 +14,17 @@ import pyopencl as cl
 from memruntime.device import compiler, driver
 from memruntime.device.kernels import KernelStock
 from memruntime.errors import ArgumentTypeError, KernelNameError, StateError
+from memruntime.launch.binding import Promises
 from memruntime.launch.cltypes import TypeFinder
 from memruntime.launch.launcher import Launcher
 from memruntime.launch.probes import Prober
+from memruntime.launch.shifting import shifted_kernels
 from memruntime.launch.signature import Parameter
 from memruntime.launch.sourcetext import SourceText
 from memruntime.storage.runtime import Runtime
 
 REMEMBERED = 128  # programs of one runtime
+_NO_PROMISES = Promises()
 
 Options = str | Sequence[str]
 
@@ -36,10 +39,11 @@ class _Compiled:
         self.built = compiler.build_in_full(
             context, device, source, f"{compiler.SIGNATURES} {options}"
         )
-        prober = Prober(context, device, source, options, self.built.includes)
+        prober = self._prober = Prober(context, device, source, options, self.built.includes)
         self.text = SourceText(source, options, self.built, prober)
         self._types = TypeFinder(self.text, prober)
         self._kernels: dict[str, tuple[KernelStock, list[Parameter]]] = {}
+        self._shifted: dict[str, KernelStock | None] = {}
 
     def kernel(self, name: str) -> tuple[KernelStock, list[Parameter]]:
         if name not in self._kernels:
@@ -50,6 +54,13 @@ class _Compiled:
             self._kernels[name] = KernelStock(self.built.program, name, self._device), parameters
         return self._kernels[name]
 
+    def shifted(self, name: str) -> KernelStock | None:
+        if name not in self._shifted:
+            self._shifted[name] = shifted_kernels(
+                name, self.kernel(name)[1], self.built.signatures[name], self.text, self._prober
+            )
+        return self._shifted[name]
+
 
 class Program:
     """Its kernels are attributes: `program.name(global_size, *args, local_size=None)`."""
@@ -59,13 +70,13 @@ class Program:
         runtime: Runtime,
         source: str,
         options: Options = (),
-        larger_images: bool = False,
+        promises: Promises = _NO_PROMISES,
         *,
         _compiled: _Compiled | None = None,
     ) -> None:
         device = runtime.device
         device.check_open()
-        self._runtime, self._larger_images = runtime, larger_images
+        self._runtime, self._promises = runtime, promises
         self._compiled = _compiled or _Compiled(
             device.context, device.cl, *_checked(source, options)
         )
@@ -84,7 +95,8 @@ class Program:
                 self._runtime,
                 *self._compiled.kernel(name),
                 self._compiled.text,
-                self._larger_images,
+                self._promises,
+                functools.partial(self._compiled.shifted, name),
             )
         except cl.Error as error:
             raise driver.translate(error) from error
@@ -115,7 +127,14 @@ class Programs:
         self._runtime = weakref.ref(runtime)
         self._memory = functools.lru_cache(REMEMBERED)(lambda source, options: _Memory())
 
-    def compile(self, source: str, options: Options = (), larger_images: bool = False) -> Program:
+    def compile(
+        self,
+        source: str,
+        options: Options = (),
+        larger_images: bool = False,
+        any_alignment: bool = False,
+    ) -> Program:
+        promises = Promises(larger_images, any_alignment)
         runtime = self._runtime()
         if runtime is None:
             raise StateError("the manager is gone; compile with one that is open")
@@ -126,11 +145,8 @@ class Programs:
         compiled, program = memory.compiled, memory.program() if memory.program else None
         if compiled is None or not compiled.built.includes.unchanged():
             compiled = memory.compiled = _Compiled(device.context, device.cl, source, options)
-        if program is None or (program._compiled, program._larger_images) != (
-            compiled,
-            larger_images,
-        ):
-            program = Program(runtime, source, options, larger_images, _compiled=compiled)
+        if program is None or (program._compiled, program._promises) != (compiled, promises):
+            program = Program(runtime, source, options, promises, _compiled=compiled)
             memory.program = weakref.ref(program)
         return program
 

@@ -44,7 +44,7 @@ class Parameter:
         self.index = index
         self.name, self.type_name, space, access, qualifiers = declared
         self.label = f"parameter {self.name!r} ({self.type_name}) of kernel {kernel}"
-        self.accepted: object = None  # the last form that passed `check`
+        self.accepted: object = None  # the last form that passed `check`, and is not empty
         self.wants: type = cl.LocalMemory  # for the kind OTHER
         self.declared_written = self.written = False
         self._kernel, self._text, self._types = kernel, text, types
@@ -67,6 +67,7 @@ class Parameter:
         else:
             by_value = OTHER if space == _SPACES.LOCAL else SCALAR
             self.kind = POINTER if space == _SPACES.CONSTANT else by_value
+        self.item_bytes = 1 if self.type_name.startswith("void") else self._type.size
         # Raises for all but a plain number of a known type; `pack` then does the rest.
         self.pack_number = struct.Struct(f"={self._type.code * (self._type.width == 1)}").pack
 
@@ -130,7 +131,8 @@ class Parameter:
                 f"{self.label} has items of {size} bytes, and shape {layout.shape} of "
                 f"{layout.dtype} is no row of those; use a dtype with the struct's fields"
             )
-        self.accepted = layout.form
+        if layout.size:
+            self.accepted = layout.form
 
     def refusal(self, value: Any, wanted: str) -> ArgumentTypeError:
         if self.kind == IMAGE and self._type.opaque not in _IMAGE_SCOPES:

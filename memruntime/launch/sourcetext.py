@@ -24,7 +24,7 @@ _GRID_WORD = re.compile(r"(?:get|^)_global_(?:size|offset|linear_id)|^__(?:built
 _ESCAPES = frozenset(("asm", "__asm", "__asm__", "alias", "__alias__", "weakref", "\0"))
 _IMAGE_CALL = re.compile(r"(?:read|write)_image(f|h|i|ui)")
 _ASSIGNMENT = re.compile(r"(?:[-+*/%&|^]|<<|>>)?=|\+\+|--")
-_GROUPS, _GRID, _CASTS = 1, 2, 4
+_GROUPS, _GRID, _CASTS, _LOCALS = 1, 2, 4, 8
 
 
 class SourceText:
@@ -68,6 +68,9 @@ class SourceText:
     def uses_grid(self, kernel: str) -> bool:
         """Whether the kernel could tell that its range was launched in two parts."""
         return self._hides_names or bool(self._features(kernel) & (_GROUPS | _GRID))
+
+    def may_declare_locals(self, kernel: str) -> bool:
+        return not self._complete or bool(self._features(kernel) & _LOCALS)
 
     def may_mention(self, word: str) -> bool:
         return word.isidentifier() and (word in self._words or not self._complete)
@@ -259,7 +262,11 @@ class _Uses:
 
 
 def _features_of(word: str) -> int:
-    return _GROUPS * bool(_GROUP_WORD.search(word)) | _GRID * bool(_GRID_WORD.search(word))
+    return (
+        _GROUPS * bool(_GROUP_WORD.search(word))
+        | _GRID * bool(_GRID_WORD.search(word))
+        | _LOCALS * (word in ("local", "__local"))
+    )
 
 
 def _unconst_casts(outline: Outline) -> list[int]:

@@ -45,6 +45,7 @@ class Traffic:
     syncs_to_image: int = 0
     syncs_to_buffer: int = 0
     synced_bytes: int = 0
+    realigned_bytes: int = 0  # of those copied: for launches on dense views at odd offsets
 
 
 class Recorder(Protocol):

@@ -1,0 +1,64 @@
+"""A variant of a kernel that adds an offset to each pointer, so that a view needs no sub-buffer.
+
+Its parameters are the kernel's own, and then a count of items for each pointer.
+"""
+
+from __future__ import annotations
+
+import re
+
+import pyopencl as cl
+
+from memruntime.device.compiler import Declaration
+from memruntime.device.kernels import KernelStock
+from memruntime.launch.probes import Prober
+from memruntime.launch.signature import POINTER, Parameter
+from memruntime.launch.sourcetext import SourceText
+
+_SHIFT, _CALLER = "memruntime_shift", "memruntime_shifted"
+_SPACES, _ACCESSES = cl.kernel_arg_address_qualifier, cl.kernel_arg_access_qualifier
+_QUALIFIERS: dict[int, str] = {
+    _SPACES.GLOBAL: "__global",
+    _SPACES.CONSTANT: "__constant",
+    _SPACES.LOCAL: "__local",
+    _ACCESSES.READ_ONLY: "__read_only",
+    _ACCESSES.WRITE_ONLY: "__write_only",
+    _ACCESSES.READ_WRITE: "__read_write",
+}
+
+
+def shifted_kernels(
+    name: str,
+    parameters: list[Parameter],
+    declarations: list[Declaration],
+    text: SourceText,
+    prober: Prober,
+) -> KernelStock | None:
+    """The kernel with its heading edited, or else one that calls it. None if neither will do."""
+    pointers = [each for each in parameters if each.kind == POINTER]
+    extra = "".join(f", ulong {_SHIFT}{each.index}" for each in pointers)
+    heading = rf"(\bvoid\s+{re.escape(name)}\s*\((?:[^(){{}};]|\([^()]*\))*)\)\s*\{{"
+    steps = "".join(f"{each.name} += {_SHIFT}{each.index};" for each in pointers)
+    edited, count = re.subn(heading, lambda m: f"{m[1]}\n{extra}) {{{steps}", prober.source)
+    candidates = [(edited, name)] * (count == 1)
+    if not text.may_declare_locals(name):  # OpenCL does not say what those mean in a called kernel
+        declared = ", ".join(map(_declaration, parameters, declarations))
+        passed = ", ".join(
+            f"{_SHIFT}_{each.index}" + f" + {_SHIFT}{each.index}" * (each.kind == POINTER)
+            for each in parameters
+        )
+        caller = f"__kernel void {_CALLER}({declared}{extra}) {{ {name}({passed}); }}"
+        candidates.append((f"{prober.source}\n\n{caller}\n", _CALLER))
+    for source, kernel in candidates:
+        program = prober.built(source)
+        if program is not None:
+            kernels = KernelStock(program, kernel, prober.device)
+            if kernels.idle[0].num_args == len(parameters) + len(pointers):
+                return kernels
+    return None
+
+
+def _declaration(parameter: Parameter, declared: Declaration) -> str:
+    _, type_name, space, access, _ = declared
+    qualifier = _QUALIFIERS.get(access) or _QUALIFIERS.get(space, "")
+    return f"{qualifier} {type_name} {_SHIFT}_{parameter.index}"
