@@ -36,6 +36,7 @@ from memruntime.transfer.copying import copy
 from memruntime.transfer.handle import Transfer
 
 if TYPE_CHECKING:
+    from memruntime.dropin.installation import Installation, install
     from memruntime.kernels.batch import Batch
     from memruntime.kernels.checker import check_kernel
     from memruntime.kernels.context import KernelContext
@@ -53,6 +54,7 @@ _LAZY = {
     "Batch": "memruntime.kernels.batch",
     "CompiledGraph": "memruntime.kernels.graph.compiled",
     "Graph": "memruntime.kernels.graph.graph",
+    "Installation": "memruntime.dropin.installation",
     "Kernel": "memruntime.kernels.protocol",
     "KernelContext": "memruntime.kernels.context",
     "PendingRun": "memruntime.kernels.graph.compiled",
@@ -61,6 +63,7 @@ _LAZY = {
     "cast": "memruntime.kernels.ops.cast",
     "check_kernel": "memruntime.kernels.checker",
     "concat": "memruntime.kernels.ops.concat",
+    "install": "memruntime.dropin.installation",
     "pack": "memruntime.kernels.ops.packing",
     "resize": "memruntime.kernels.ops.resize",
     "unpack": "memruntime.kernels.ops.packing",
@@ -86,6 +89,7 @@ __all__ = [
     "FileError",
     "Graph",
     "IndexingError",
+    "Installation",
     "Kernel",
     "KernelContext",
     "KernelNameError",
@@ -111,6 +115,7 @@ __all__ = [
     "copy_async",
     "default_manager",
     "devices",
+    "install",
     "pack",
     "resize",
     "unpack",

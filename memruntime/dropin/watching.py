@@ -16,13 +16,14 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
 import pyopencl as cl
 import pyopencl.tools
 
-from memruntime.dropin.patches import Patches
+from memruntime.interop.patches import Patches
 
 UPLOAD, DOWNLOAD, COPY = "upload", "download", "copy"
 BUFFER, IMAGE, SVM, POOLED = "buffer", "image", "svm", "pooled"
@@ -30,10 +31,15 @@ BUFFER, IMAGE, SVM, POOLED = "buffer", "image", "svm", "pooled"
 _driver: Any = cl._cl
 _COPY_HOST_PTR = int(cl.mem_flags.COPY_HOST_PTR)
 _CONTEXT, _FLAGS, _SIZE = cl.mem_info.CONTEXT, cl.mem_info.FLAGS, cl.mem_info.SIZE
-_OWN_PACKAGES = tuple(
-    f"memruntime.{name}."
-    for name in ("device", "storage", "transfer", "launch", "dropin.transfers")
+_KEEPERS = ("memruntime_life", "memruntime_whole", "memruntime_loan")
+_info: Any = cl.MemoryObjectHolder.get_info
+_UNDER = cl.mem_info.ASSOCIATED_MEMOBJECT
+_OWN_MODULES = tuple(
+    f"memruntime.{name}"
+    for name in ("device.", "storage.", "transfer.", "launch.", "dropin.transfers")
 )
+_HOOKS = "memruntime.dropin.hooks"
+_new: Any = tuple.__new__  # a NamedTuple's own constructor takes as long as a small allocation
 
 
 class Memory(NamedTuple):
@@ -50,9 +56,9 @@ class Observer:
     def moved(self, queue: cl.CommandQueue | Memory, direction: str, nbytes: int) -> None:
         pass
 
-    def make_room(self) -> bool:
-        """The driver has refused an allocation. True if it is worth another try."""
-        return False
+    def refused(self, error: cl.MemoryError, retry: Callable[[], Any]) -> Any:
+        """The driver has refused an allocation. Raises, or gives what `retry()` does."""
+        raise error
 
 
 _observers: list[Observer] = []
@@ -61,6 +67,9 @@ _allocations, _transfers = Patches(), Patches()
 _svm_contexts: dict[
     int, int
 ] = {}  # addresses. Allocators and pools take no attribute or weak reference
+
+
+_over: dict[int, list[Any]] = {}  # the keepers of each image descriptor's buffer, by address
 
 
 def watch(observer: Observer) -> Callable[[], None]:
@@ -74,10 +83,10 @@ def watch(observer: Observer) -> Callable[[], None]:
         _movers.append(observer)
 
     def undo() -> None:
-        for observers, patches in ((_movers, _transfers), (_observers, _allocations)):
-            if observer in observers:
-                observers.remove(observer)
-                if not observers:
+        for told, patches in ((_movers, _transfers), (_observers, _allocations)):
+            if observer in told:
+                told.remove(observer)
+                if not told:
                     patches.undo()
 
     return undo
@@ -95,39 +104,57 @@ class _Life(list[Callable[[], object]]):
 
 
 def _is_ours() -> bool:
+    """Whether memruntime made the call that a wrapper is handling."""
     frame: Any = sys._getframe(2)
     while frame is not None:
-        module = frame.f_globals.get("__name__") or ""
-        if module != "pyopencl" and module != __name__:
-            return str(module).startswith(_OWN_PACKAGES)
+        ours = _verdicts[frame.f_globals.get("__name__")]
+        if ours is not None:
+            return ours
         frame = frame.f_back
     return False
 
 
-def _announce(made: Any, memory: Memory, flags: int = 0) -> None:
+class _Verdicts(dict[Any, bool | None]):
+    """By module. None for those that only pass a call on."""
+
+    def __missing__(self, module: Any) -> bool | None:
+        passes_on = module in ("pyopencl", "pyopencl._monkeypatch", __name__, _HOOKS)
+        return self.setdefault(module, None if passes_on else str(module).startswith(_OWN_MODULES))
+
+
+_verdicts = _Verdicts()
+
+
+def announce(made: Any, memory: Memory, flags: int = 0, but: Observer | None = None) -> None:
     life = _Life()
     for observer in _observers:
-        if (ended := observer.created(memory)) is not None:
+        if observer is not but and (ended := observer.created(memory)) is not None:
             life.append(ended)
     made.memruntime_life = life
-    if flags & _COPY_HOST_PTR:
+    if _movers and flags & _COPY_HOST_PTR:
         for observer in _movers:
             observer.moved(memory, UPLOAD, memory.nbytes)
 
 
-def _with_room(make: Any, *arguments: Any, **named: Any) -> Any:
-    try:
-        return make(*arguments, **named)
-    except cl.MemoryError:
-        if _is_ours() or not any(observer.make_room() for observer in _observers):
-            raise
-    return make(*arguments, **named)
+def observers() -> list[Observer]:
+    """The list itself, which changes."""
+    return _observers
+
+
+def _refused(error: cl.MemoryError, retry: Callable[[], Any]) -> Any:
+    for observer in () if _is_ours() else _observers:
+        try:
+            return observer.refused(error, retry)
+        except cl.MemoryError as again:
+            error = again
+    raise error
 
 
 def _watch_allocations() -> None:
     wrap, tools = _allocations.wrap, pyopencl.tools
     wrap(cl.Buffer, "__init__", _buffer_init)
-    wrap(cl.Image, "__init__", _image_init)
+    wrap(cl.Image, "_custom_init", _image_init)
+    wrap(cl.ImageDescriptor, "buffer", _described_buffer)
     wrap(cl.MemoryObject, "release", _ending)
     for name in ("get_sub_region", "__getitem__"):
         wrap(cl.Buffer, name, _cutting)
@@ -148,41 +175,59 @@ def _watch_allocations() -> None:
 
 def _buffer_init(inner: Any) -> Any:
     def init(self: Any, *arguments: Any, **named: Any) -> None:
-        _with_room(inner, self, *arguments, **named)
+        try:
+            inner(self, *arguments, **named)
+        except cl.MemoryError as error:
+            _refused(error, partial(inner, self, *arguments, **named))
         if _observers and not _is_ours():
             context = arguments[0] if arguments else named["context"]
             flags = arguments[1] if len(arguments) > 1 else named["flags"]
-            _announce(self, Memory(BUFFER, self.get_info(_SIZE), context), flags)
+            announce(self, _new(Memory, (BUFFER, _info(self, _SIZE), context, None)), flags)
 
     return init
 
 
 def _image_init(inner: Any) -> Any:
-    def init(self: Any, *arguments: Any, **named: Any) -> None:
-        _with_room(inner, self, *arguments, **named)
-        if not _observers or _is_ours():
-            return
-        under = arguments[7] if len(arguments) > 7 else named.get("buffer")
-        if under is not None:
-            self.memruntime_whole = _keepers(under)
-        elif getattr(named.get("desc"), "buffer", None) is None:
-            context = arguments[0] if arguments else named["context"]
-            _announce(self, Memory(IMAGE, _image_bytes(self), context), self.get_info(_FLAGS))
+    """Below `Image.__init__`, whose warnings must go on naming the program's line."""
+
+    def init(self: Any, context: Any, flags: int, format: Any, described: Any, *rest: Any) -> None:
+        try:
+            inner(self, context, flags, format, described, *rest)
+        except cl.MemoryError as error:
+            _refused(error, partial(inner, self, context, flags, format, described, *rest))
+        if (keepers := _over.pop(id(described), None)) is not None:
+            self.memruntime_whole = keepers
+        elif _observers and not _is_ours() and _info(self, _UNDER) is None:
+            announce(self, _new(Memory, (IMAGE, _image_bytes(self), context, None)), flags)
 
     return init
 
 
+def _described_buffer(inner: Any) -> Any:
+    def describe(descriptor: Any, buffer: Any) -> None:
+        inner.fset(descriptor, buffer)
+        if buffer is None:
+            _over.pop(id(descriptor), None)
+        else:
+            _over[id(descriptor)] = _keepers(buffer)
+
+    return property(inner.fget, describe)
+
+
 def _image_bytes(image: Any) -> int:
-    info = cl.image_info
-    sides = (info.WIDTH, info.HEIGHT, info.DEPTH, info.ARRAY_SIZE, info.ELEMENT_SIZE)
-    return prod(max(1, int(image.get_image_info(side))) for side in sides)
+    info, get = cl.image_info, image.get_image_info
+    layers = get(info.DEPTH) or get(info.ARRAY_SIZE) or 1
+    return int(get(info.ELEMENT_SIZE) * get(info.WIDTH) * (get(info.HEIGHT) or 1) * layers)
 
 
 def _svm_init(inner: Any) -> Any:
     def init(self: Any, *arguments: Any, **named: Any) -> None:
-        _with_room(inner, self, *arguments, **named)
+        try:
+            inner(self, *arguments, **named)
+        except cl.MemoryError as error:
+            _refused(error, partial(inner, self, *arguments, **named))
         if _observers and not _is_ours():
-            _announce(self, Memory(SVM, self.size, arguments[0] if arguments else named["context"]))
+            announce(self, Memory(SVM, self.size, arguments[0] if arguments else named["context"]))
 
     return init
 
@@ -200,17 +245,20 @@ def _svm_source_init(inner: Any) -> Any:
 def _allocating(kind: str) -> Callable[[Any], Any]:
     def make(inner: Any) -> Any:
         def allocate(self: Any, *arguments: Any, **named: Any) -> Any:
-            made = _with_room(inner, self, *arguments, **named)
+            try:
+                made = inner(self, *arguments, **named)
+            except cl.MemoryError as error:
+                made = _refused(error, partial(inner, self, *arguments, **named))
             if made is None or not _observers:
                 return made
             if isinstance(made, cl.MemoryObjectHolder):
-                context: Any = made.get_info(_CONTEXT)
+                context: Any = _info(made, _CONTEXT)
             elif address := _svm_contexts.get(id(self)):
                 context = cl.Context.from_int_ptr(address)
             else:  # made before the watch began
                 return made
             nbytes = int(arguments[0] if arguments else named["size"])
-            _announce(made, Memory(kind, nbytes, context, self if kind == POOLED else None))
+            announce(made, _new(Memory, (kind, nbytes, context, self if kind == POOLED else None)))
             return made
 
         return allocate
@@ -221,16 +269,19 @@ def _allocating(kind: str) -> Callable[[Any], Any]:
 def _ending(inner: Any) -> Any:
     def release(self: Any, *arguments: Any, **named: Any) -> Any:
         result = inner(self, *arguments, **named)
-        vars(self).pop("memruntime_life", None)
-        vars(self).pop("memruntime_whole", None)
+        for name in _KEEPERS:
+            self.__dict__.pop(name, None)
         return result
 
     return release
 
 
 def _keepers(whole: Any) -> list[Any]:
-    """What keeps an object's memory on the books, and out of a pool."""
-    return [value for name, value in vars(whole).items() if name.startswith("memruntime_")]
+    """What keeps an object's memory on the books, for something that is made over it."""
+    attributes = vars(whole)
+    if "memruntime_loan" in attributes:
+        attributes["memruntime_loan"].reusable = False
+    return [attributes[name] for name in _KEEPERS if name in attributes]
 
 
 def _cutting(inner: Any) -> Any:

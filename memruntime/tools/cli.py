@@ -15,6 +15,7 @@ from memruntime.errors import Error
 COMMANDS = {
     "devices": "devices",
     "roundtrip": "roundtrip.command",
+    "run": "run",
     "stats": "stats.command",
     "plan": "plan",
     "bench": "bench.command",

@@ -1,0 +1,133 @@
+"""One device's books and limit, for all the memory that a pyopencl program has on it.
+
+Each count changes in one statement that makes no call, so neither a thread nor a finaliser can
+come between its read and its write.
+"""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import pyopencl as cl
+
+from memruntime.allocators.buffers import HEADROOM, LOOP_HEADROOM
+from memruntime.allocators.stats import Stats, format_bytes
+from memruntime.errors import OutOfMemoryError
+
+_GRACE_BYTES = 4 << 20
+_FAILURE = cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE
+
+
+class DeviceMemoryError(OutOfMemoryError, cl.MemoryError):
+    """Caught by a program that knows only pyopencl, and by one that knows us."""
+
+    __str__ = cl.MemoryError.__str__
+
+
+def out_of_memory(routine: str, message: str) -> DeviceMemoryError:
+    driver: Any = cl._cl
+    return DeviceMemoryError(driver._ErrorRecord(routine, _FAILURE, message))
+
+
+class Cache(Protocol):
+    def evict(self) -> bool:
+        """Give some idle memory back to the driver. False if there is none."""
+
+
+class Account:
+    def __init__(self, device: cl.Device, limit: int | None) -> None:
+        self.device = device
+        self.limit = limit
+        self.caches: list[weakref.ref[Cache]] = []
+        self.requested = self.reserved = self.images = self.live = 0
+        self.peak_requested = self.peak_reserved = self.allocations = self.driver_allocations = 0
+        self.missed = 0  # bytes that were evicted and then wanted, for which the caches may grow
+        self._plenty = device.global_mem_size // 2  # beyond this, nothing is kept idle at growth
+
+    def charge(self, nbytes: int) -> None:
+        """For new memory from the driver. Idle buffers make way, and at the limit it raises."""
+        self.reserved += nbytes
+        self.requested += nbytes
+        try:
+            if self.reserved > self.requested and self.reserved > _GRACE_BYTES:
+                peak = max(self.peak_requested, self.requested)
+                worthwhile = min(HEADROOM * peak + self.missed, LOOP_HEADROOM * peak) + _GRACE_BYTES
+                if self.reserved > worthwhile or self.reserved > self._plenty:
+                    self.shrink(min(worthwhile, self._plenty))
+            if self.limit is not None and self.reserved > self.limit:
+                self._meet_limit(self.limit, nbytes)
+        except BaseException:
+            self.reserved -= nbytes
+            self.requested -= nbytes
+            raise
+        self.live += 1
+        self.allocations += 1
+        self.driver_allocations += 1
+        if self.requested > self.peak_requested:
+            self.peak_requested = self.requested
+        if self.reserved > self.peak_reserved:
+            self.peak_reserved = self.reserved
+
+    def refund(self, nbytes: int, image_bytes: int) -> None:
+        self.reserved -= nbytes
+        self.requested -= nbytes
+        self.images -= image_bytes
+        self.live -= 1
+
+    def join(self, cache: Cache) -> None:
+        self.caches.append(weakref.ref(cache, self.caches.remove))
+
+    def shrink(self, most: float) -> None:
+        for reference in self.caches[:]:
+            cache = reference()
+            while cache is not None and self.reserved > most and cache.evict():
+                pass
+
+    def stats(self) -> Stats:
+        return Stats(
+            requested_bytes=self.requested,
+            reserved_bytes=self.reserved,
+            peak_requested_bytes=self.peak_requested,
+            peak_reserved_bytes=self.peak_reserved,
+            allocations=self.allocations,
+            driver_allocations=self.driver_allocations,
+            idle_bytes=self.reserved - self.requested,
+            image_bytes=self.images,
+            live_blocks=self.live,
+            fixed_bytes=self.requested,
+            fixed_reserved_bytes=self.reserved - self.images,
+        )
+
+    def _meet_limit(self, limit: int, nbytes: int) -> None:
+        if nbytes <= limit:
+            self.shrink(limit)
+            if self.reserved > limit:
+                gc.collect()
+                self.shrink(limit)
+        if self.reserved > limit:
+            raise out_of_memory(
+                "allocation",
+                f"cannot allocate {nbytes} bytes ({format_bytes(nbytes)}) on {self.device.name}: "
+                f"{format_bytes(self.requested - nbytes)} is live in {self.live} blocks, and "
+                f"memruntime's limit is {format_bytes(limit)}. Raise the limit, release memory or "
+                "work in smaller pieces",
+            )
+
+
+def retry_with_room(accounts: list[Account], retry: Callable[[], Any]) -> Any:
+    """After the driver has refused, with no idle memory in the way."""
+    for account in accounts:
+        account.shrink(0)
+    try:
+        return retry()
+    except DeviceMemoryError:
+        raise
+    except cl.MemoryError as error:
+        live = format_bytes(sum(account.requested for account in accounts))
+        message = f"the driver has no memory left, with {live} live. Release some, or work in "
+        raise out_of_memory(
+            getattr(error, "routine", "allocation"), message + "smaller pieces"
+        ) from error

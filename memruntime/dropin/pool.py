@@ -1,0 +1,174 @@
+"""The buffers behind one context's arrays on one device.
+
+Each array has a whole buffer of exactly its size, made as pyopencl would make it, since a program
+can see a buffer's size, flags and parent. Nothing here takes a lock or waits: a buffer that is in
+any doubt goes back to the driver, which is what pyopencl would have done with it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections import OrderedDict, deque
+from typing import Any
+
+import pyopencl as cl
+
+from memruntime.allocators.buffers import REMEMBERED_SIZES
+from memruntime.dropin.accounts import Account
+from memruntime.dropin.queues import Queues, unfinished
+from memruntime.host import forking
+
+_READ_WRITE = cl.mem_flags.READ_WRITE
+_MAP_COUNT, _REFERENCES = cl.mem_info.MAP_COUNT, cl.mem_info.REFERENCE_COUNT
+_info: Any = cl.MemoryObjectHolder.get_info
+_new_object: Any = cl.MemoryObject.from_int_ptr
+_address: Any = vars(cl.MemoryObjectHolder)["int_ptr"].fget
+# Markers cost microseconds, so small buffers wait for theirs in batches.
+_BATCH_BYTES, _BATCH_PER_QUEUE = 1 << 20, 16
+
+
+def _plain_buffer(*arguments: Any, init: Any = cl.Buffer.__init__) -> Any:
+    """Past the watch, since the pool keeps its own books."""
+    buffer = cl.Buffer.__new__(cl.Buffer)
+    init(buffer, *arguments)
+    return buffer
+
+
+class _Cached:
+    """Counts as reserved for as long as it lives."""
+
+    __slots__ = ("account", "address", "buffer", "nbytes")
+
+    account: Account
+    address: int
+    buffer: Any
+    nbytes: int
+
+    def __del__(self) -> None:
+        try:  # noqa: SIM105 - a context manager would double the time of a miss
+            self.account.reserved -= self.nbytes
+        except AttributeError:  # it was never charged
+            pass
+
+
+class Loan:
+    """Hung on the program's object for a buffer, which comes back when this goes."""
+
+    __slots__ = ("cached", "pool", "reusable", "shown")
+
+    cached: _Cached
+    pool: Pool
+    reusable: bool  # not once it has been cut: NVIDIA crashes on sub-buffers that overlap
+    shown: bool  # its address was read, so other code may have retained it
+
+    def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
+        try:
+            pool, cached = self.pool, self.cached
+        except AttributeError:  # interrupted
+            return
+        nbytes, account, buffer = cached.nbytes, cached.account, cached.buffer
+        account.requested -= nbytes
+        account.live -= 1
+        if not (self.reusable and pool.open) or is_finalizing() or _info(buffer, _MAP_COUNT):
+            return
+        if self.shown and _info(buffer, _REFERENCES) > 2:  # ours, and the dying object's
+            return
+        if pool.queues.ordered:
+            pool.idle.setdefault(nbytes, []).append(cached)
+        else:
+            pool.hold_back(cached)
+
+
+class Pool:
+    def __init__(self, context: cl.Context, account: Account, queues: Queues) -> None:
+        self.context = context
+        self.account = account
+        self.queues = queues
+        self.open = True
+        self.link: Any = None  # for large transfers, from the first one on
+        self.idle: OrderedDict[int, list[_Cached]] = OrderedDict()  # by size
+        self._freed: list[_Cached] = []
+        self._freed_bytes = 0
+        self._waiting: deque[tuple[list[cl.Event], list[_Cached]]] = deque()
+        self._evicted: deque[int] = deque(maxlen=REMEMBERED_SIZES)
+        account.join(self)
+
+    def __call__(self, nbytes: int) -> Any:
+        idle, account = self.idle.get(nbytes), self.account
+        if not idle and self._waiting:
+            self._collect()
+            idle = self.idle.get(nbytes)
+        loan = Loan()
+        loan.pool, loan.reusable, loan.shown = self, True, False
+        try:
+            loan.cached = cached = idle.pop() if idle else self._create(nbytes)
+        except IndexError:  # another thread took it
+            return self(nbytes)
+        if cached.address:
+            account.requested += nbytes
+            account.live += 1
+            account.allocations += 1
+            if account.requested > account.peak_requested:
+                account.peak_requested = account.requested
+        else:
+            cached.address = _address(cached.buffer)
+        buffer = _new_object(cached.address)
+        buffer.memruntime_loan = loan
+        return buffer
+
+    def _create(self, nbytes: int) -> _Cached:
+        cached, account = _Cached(), self.account
+        cached.buffer = _plain_buffer(self.context, _READ_WRITE, nbytes)
+        cached.nbytes, cached.address, self.queues.in_use = nbytes, 0, True
+        if nbytes in self._evicted:
+            with contextlib.suppress(ValueError):
+                self._evicted.remove(nbytes)
+                account.missed += nbytes
+        account.charge(nbytes)
+        cached.account = account
+        return cached
+
+    def hold_back(self, cached: _Cached) -> None:
+        self._freed.append(cached)
+        self._freed_bytes += cached.nbytes
+        enough = _BATCH_PER_QUEUE * len(self.queues.known)
+        if self._freed_bytes >= _BATCH_BYTES or len(self._freed) >= enough:
+            batch, self._freed, self._freed_bytes = self._freed, [], 0
+            if not forking.inherited():
+                with contextlib.suppress(cl.Error):
+                    self._waiting.append((self.queues.fence(), batch))
+
+    def _collect(self) -> None:
+        with contextlib.suppress(IndexError):
+            while not unfinished((oldest := self._waiting.popleft())[0]):
+                for cached in oldest[1]:
+                    self.idle.setdefault(cached.nbytes, []).append(cached)
+            self._waiting.appendleft(oldest)
+        self.queues.review()
+
+    def evict(self) -> bool:
+        """The size that has been idle longest, or else what is still waiting."""
+        try:
+            nbytes, victims = self.idle.popitem(last=False)
+            if len(victims) > 1:
+                self.idle[nbytes] = victims
+                self.idle.move_to_end(nbytes, last=False)
+                victims = [victims.pop()]
+        except IndexError:
+            return True
+        except KeyError:
+            try:
+                victims = self._waiting.popleft()[1]
+            except IndexError:
+                victims, self._freed, self._freed_bytes = self._freed, [], 0
+                if not victims:
+                    return False
+        for cached in victims:
+            self._evicted.append(cached.nbytes)
+        return True
+
+    def close(self) -> None:
+        self.open, self.link = False, None
+        while self.evict():
+            pass

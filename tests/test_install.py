@@ -1,0 +1,434 @@
+"""`install()` and `memruntime run`: plain pyopencl gives what it gave, from a pool."""
+
+import os
+import subprocess
+import sys
+import threading
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pyopencl as cl
+import pyopencl.array as cla
+import pyopencl.characterize
+import pytest
+from isolated import ROUNDS, SLOW_KERNEL
+
+import memruntime as mr
+from memruntime.device import discovery
+from memruntime.dropin import transfers, watching
+
+KIB, MIB = 1 << 10, 1 << 20
+RW, COPIED = cl.mem_flags.READ_WRITE, cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
+WORDS = cl.ImageFormat(cl.channel_order.RGBA, cl.channel_type.UNSIGNED_INT8)
+FAILURE = cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE
+
+
+@pytest.fixture(scope="module")
+def device():
+    return discovery.select()
+
+
+@pytest.fixture
+def installed():
+    with mr.install() as installation:
+        yield installation
+
+
+@pytest.fixture
+def context(device):
+    return cl.Context([device])
+
+
+@pytest.fixture
+def queue(context):
+    return cl.CommandQueue(context)
+
+
+@pytest.fixture(params=["eager", "gpu,eager"])
+def fast(request, monkeypatch):
+    """Installed with low thresholds. Lists the transfers that took a fast path."""
+    monkeypatch.setenv("MEMRUNTIME_PATHS", request.param)
+    monkeypatch.setattr(transfers, "usable_threads", lambda: 2)
+    taken, spanning = [], transfers._spanning
+    monkeypatch.setattr(transfers, "_spanning", lambda *a: taken.append(1) or spanning(*a))
+    with mr.install():
+        yield taken
+
+
+def noise(*shape):
+    return np.random.default_rng(shape).integers(0, 256, shape, np.uint8)
+
+
+def slowly(queue, target, source):
+    kernel = cl.Program(queue.context, SLOW_KERNEL).build().slowly
+    kernel(queue, (1,), None, target.data, source.data, np.uint32(target.size), np.uint32(ROUNDS))
+    queue.flush()
+
+
+def test_a_loop_stops_reaching_the_driver(queue, installed):
+    host = np.arange(1000, dtype="f4")
+    for _ in range(50):
+        array = cla.to_device(queue, host)
+        np.testing.assert_array_equal((array + array).get(), 2 * host)
+    stats = installed.stats()
+    assert (stats.allocations, stats.driver_allocations, stats.requested_bytes) == (100, 2, 4000)
+    del array
+    installed.trim()
+    assert installed.stats().reserved_bytes == 0
+
+
+def test_an_array_looks_as_it_did(queue):
+    def looks():
+        cla.empty(queue, 5100, "u1")
+        array = cla.to_device(queue, noise(5000))
+        data, part = array.data, np.empty(904, "u1")
+        cl.enqueue_copy(queue, part, data[4096:])
+        assert (part == noise(5000)[4096:]).all()
+        return [
+            *(type(array), array.allocator, (array + 1).allocator, type(data) is cl.Buffer),
+            *(data.size, data.flags, data.offset, data.associated_memobject, data.hostbuf),
+            *(data.get_sub_region(0, 8).size, cla.empty(queue, 0, "f4").data),
+            cla.Array(queue.context, 3, "f4").queue,
+        ]
+
+    plain = looks()
+    with mr.install():
+        assert looks() == looks() == plain
+
+
+def test_sizes_that_never_repeat_keep_little_idle(queue, installed):
+    for step in range(200):
+        cla.empty(queue, 4 * MIB + step, "u1")
+    assert installed.stats().peak_reserved_bytes < 10 * MIB
+
+
+def test_a_loop_over_several_sizes_settles(queue, installed):
+    counts = []
+    for _ in range(6):
+        for size in (8, 9, 7):
+            cla.empty(queue, size * MIB, "u1")
+        counts.append(installed.stats().driver_allocations)
+    assert counts[-1] == counts[-2]
+
+
+@pytest.mark.parametrize("holder", ["part", "handle", "map"])
+def test_memory_that_is_still_held_is_not_reused(queue, installed, holder):
+    array = cla.to_device(queue, noise(4096))
+    held = {
+        "part": lambda array: array.data[:],
+        "handle": lambda array: cl.Buffer.from_int_ptr(array.data.int_ptr),
+        "map": lambda array: array.map_to_host(),
+    }[holder](array)
+    del array
+    cla.zeros(queue, 4096, "u1").get()
+    seen = held if holder == "map" else cla.Array(queue, 4096, "u1", data=held).get()
+    assert (seen == noise(4096)).all()
+    assert installed.stats().driver_allocations == 2
+
+
+def test_release_returns_the_buffer(queue, installed):
+    array = cla.empty(queue, 64, "u1")
+    array.data.release()
+    assert installed.stats().requested_bytes == 0
+    with pytest.raises(cl.LogicError):
+        array.data.release()
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("second", ["before install", "before use", "after the free"])
+def test_a_buffer_is_not_reused_under_another_queue(context, queue, second):
+    host = np.arange(MIB // 4, dtype="u4")
+    other = cl.CommandQueue(context) if second == "before install" else None
+    with mr.install():
+        other = cl.CommandQueue(context) if second == "before use" else other
+        source, target = cla.to_device(queue, host), cla.empty(queue, host.shape, "u4")
+        slowly(other or queue, target, source)
+        del source
+        cla.zeros(queue if other else cl.CommandQueue(context), host.shape, "u4").get()
+        np.testing.assert_array_equal(target.get(other), host + 1)
+
+
+def test_with_several_queues_buffers_are_still_reused(context, queue, installed):
+    other = cl.CommandQueue(context)
+    for _ in range(300):
+        assert not cla.zeros(queue, 100, "u1").get().any()
+        other.finish()
+    assert installed.stats().driver_allocations < 100
+
+
+def test_a_queue_held_by_a_user_event_holds_up_no_other(context, queue, installed):
+    array, gate = cla.to_device(queue, noise(MIB)), cl.UserEvent(context)
+    copy = cla.empty_like(array)
+    cl.enqueue_copy(queue, copy.data, array.data, wait_for=[gate])
+    del array
+    try:
+        assert not cla.to_device(cl.CommandQueue(context), np.zeros(MIB, "u1")).get().any()
+    finally:
+        gate.set_status(cl.command_execution_status.COMPLETE)
+    assert (copy.get() == noise(MIB)).all()
+
+
+def test_threads_never_share_a_buffer(context, installed):
+    wrong = []
+
+    def work(value, queue):
+        for _ in range(200):
+            host = np.full(64 * KIB, value, "u1")
+            wrong.extend([value] * bool((cla.to_device(queue, host).get() != value).any()))
+
+    threads = [threading.Thread(target=work, args=(n, cl.CommandQueue(context))) for n in range(3)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert (wrong, installed.stats().requested_bytes) == ([], 0)
+
+
+def test_a_context_that_is_dropped_takes_its_pool_along(device, installed):
+    context = cl.Context([device])
+    cla.empty(cl.CommandQueue(context), MIB, "u1")
+    del context
+    assert installed.stats().reserved_bytes == 0
+
+
+def test_the_limit_covers_every_kind(context, queue):
+    makers = [
+        lambda: cla.empty(queue, 768 * KIB, "u1"),
+        lambda: cl.Buffer(context, RW, 768 * KIB),
+        lambda: cl.create_image(context, RW, WORDS, (768, 256)),
+    ]
+    if cl.characterize.has_coarse_grain_buffer_svm(queue.device):
+        makers.append(lambda: cl.csvm_empty(context, 768 * KIB, "u1"))
+    with mr.install("1MiB") as installation:
+        for first in makers:
+            held = first()
+            for second in makers:
+                with pytest.raises(cl.MemoryError, match=r"768\.0 KiB is live.*1\.0 MiB") as caught:
+                    second()
+                assert isinstance(caught.value, mr.OutOfMemoryError)
+                assert caught.value.code == FAILURE
+            assert installation.stats().requested_bytes == 768 * KIB
+            del held
+        cycle = [makers[0]()]
+        cycle.append(cycle)
+        del cycle
+        makers[1]()
+        assert installation.stats().peak_reserved_bytes == 768 * KIB
+
+
+def test_the_drivers_refusal_drops_idle_memory_and_is_also_ours(queue, monkeypatch):
+    write, refusals = cl._cl._enqueue_write_buffer, [1]
+
+    def refusing(*arguments, **named):
+        if refusals:
+            refusals.pop()
+            raise cl.MemoryError(cl._cl._ErrorRecord("clEnqueueWriteBuffer", FAILURE, ""))
+        return write(*arguments, **named)
+
+    monkeypatch.setattr(cl._cl, "_enqueue_write_buffer", refusing)
+    with mr.install() as installation:
+        cla.empty(queue, MIB, "u1")
+        assert (cla.to_device(queue, noise(9)).get() == noise(9)).all()
+        assert installation.stats().reserved_bytes == 9
+        refusals += [1, 1]
+        with pytest.raises(mr.OutOfMemoryError) as caught:
+            cla.to_device(queue, noise(9))
+        assert isinstance(caught.value, cl.MemoryError)
+
+
+def test_calls_nest_and_the_last_undo_restores_pyopencl(queue):
+    owners = [cl, cl._cl, cl.Buffer, cl.Image, cl.MemoryObjectHolder, cl.CommandQueue, cla.Array]
+    before = [dict(vars(owner)) for owner in owners]
+    with pytest.raises(mr.ArgumentError, match="no size"):
+        mr.install("lots")
+    outer = mr.install()
+    unwatch = watching.watch(watching.Observer())
+    with mr.install("1KiB"), mr.install(), pytest.raises(cl.MemoryError):
+        cla.empty(queue, 2 * KIB, "u1")
+    kept = cla.to_device(queue, noise(2 * KIB))
+    outer.undo()
+    outer.undo()
+    unwatch()
+    assert [dict(vars(owner)) for owner in owners] == before
+    assert (kept.get() == noise(2 * KIB)).all()
+    del kept
+    assert outer.stats().reserved_bytes == 0
+
+
+def test_buffers_move_the_same_bytes(queue, fast):
+    host, whole = noise(7001), np.zeros(9000, "u1")
+    buffer = cl.Buffer(queue.context, RW, 9000)
+    cl.enqueue_copy(queue, buffer, whole)
+    event = cl.enqueue_copy(queue, buffer, memoryview(host).toreadonly(), dst_offset=77)
+    assert (type(event), event.command_type) == (cl.NannyEvent, cl.command_type.WRITE_BUFFER)
+    assert (event.command_queue, event.command_execution_status) == (queue, 0)
+    whole[77:7078], seen = host, np.ones(8999, "u1")
+    cl.enqueue_copy(queue, seen, buffer, src_offset=1)
+    assert (seen == whole[1:]).all()
+    for order in "CF":
+        host = noise(50, 70, 4).view("f4")[..., 0].copy(order)
+        seen = cla.to_device(queue, host).get()
+        assert (seen.tobytes(), seen.strides) == (host.tobytes(), host.strides)
+        assert type(seen) is np.ndarray and seen.flags.writeable
+    assert len(fast) >= 5  # a pinned result needs no staging
+
+
+@pytest.mark.parametrize("shape", [(40, 33), (9, 7, 5), (4, 30, 11)])
+def test_images_move_the_same_bytes(queue, fast, shape):
+    whole, rank = noise(*shape, 4), len(shape)
+    image = cl.image_from_array(queue.context, whole, 4, "rw")
+    assert image.flags == image.get_info(cl.mem_info.FLAGS) == RW | cl.mem_flags.COPY_HOST_PTR
+    del fast[:]
+    part = noise(*(side - 1 for side in shape), 4)
+    cl.enqueue_copy(queue, image, part, origin=(1,) * rank, region=part.shape[-2::-1])
+    whole[(slice(1, None),) * rank], seen = part, np.empty_like(whole)
+    event = cl.enqueue_copy(queue, seen, image, origin=(0,) * rank, region=shape[::-1])
+    assert (seen == whole).all() and event.command_type == cl.command_type.READ_IMAGE
+    assert fast
+
+
+def test_a_padded_host_array_is_left_to_pyopencl(queue, fast):
+    padded, seen = noise(40, 36, 4), np.empty((40, 33, 4), "u1")
+    image = cl.create_image(queue.context, COPIED, WORDS, (33, 40), (144,), padded)
+    cl.enqueue_copy(queue, image, padded, origin=(0, 0), region=(33, 40), pitches=(144,))
+    assert not fast
+    cl.enqueue_copy(queue, seen, image, origin=(0, 0), region=(33, 40))
+    assert (seen == padded[:, :33]).all()
+
+
+def test_a_buffer_made_from_host_data_has_it(queue, fast):
+    buffer = cl.Buffer(queue.context, COPIED, hostbuf=noise(5000))
+    assert (buffer.flags, buffer.size) == (COPIED, 5000)
+    assert (cla.Array(queue, 5000, "u1", data=buffer).get() == noise(5000)).all()
+
+
+def test_bad_transfers_fail_as_they_did(queue, monkeypatch):
+    frozen = noise(4000)
+    frozen.flags.writeable = False
+
+    def failures():
+        buffer = cl.Buffer(queue.context, RW, 4000)
+        sealed = cl.Buffer(queue.context, RW | cl.mem_flags.HOST_NO_ACCESS, 4000)
+        image = cl.create_image(queue.context, RW, WORDS, (30, 30))
+        for target, source, named in [
+            (buffer, noise(4001), {}),
+            (buffer, noise(4000), {"dst_offset": -1}),
+            (buffer, noise(8000)[::2], {}),
+            (buffer, noise(4000), {"wait_for": [3]}),
+            (buffer, noise(4000), {"offset": 0}),
+            (sealed, noise(4000), {}),
+            (frozen, buffer, {}),
+            (image, noise(4000), {"origin": (1, 0), "region": (30, 30)}),
+        ]:
+            with pytest.raises(Exception) as caught:
+                cl.enqueue_copy(queue, target, source, **named)
+            yield caught.type
+
+    plain = list(failures())
+    monkeypatch.setenv("MEMRUNTIME_PATHS", "gpu,eager")
+    with mr.install():
+        assert list(failures()) == plain
+
+
+@pytest.mark.large
+def test_a_transfer_keeps_its_order_and_its_profile(context, fast):
+    queue = cl.CommandQueue(context, properties=cl.command_queue_properties.PROFILING_ENABLE)
+    other, host = cl.CommandQueue(context), np.arange(4000, dtype="u4")
+    source, target = cla.to_device(queue, host), cla.to_device(queue, 0 * host)
+    slowly(other, target, source)
+    ready, seen = cl.enqueue_marker(other), np.empty_like(host)
+    other.flush()
+    cl.enqueue_copy(queue, seen, target.data, wait_for=[ready])
+    np.testing.assert_array_equal(seen, host + 1)
+    parts = []
+    with pytest.MonkeyPatch.context() as patch:
+        spanning = transfers._spanning
+        patch.setattr(transfers, "_spanning", lambda *a: parts.extend(a[1:]) or spanning(*a))
+        event = cl.enqueue_copy(queue, target.data, host)
+    assert event.profile.start == parts[0].profile.start < event.profile.end
+
+
+def test_a_watcher_sees_the_program_as_it_is_written(queue, fast):
+    seen = []
+
+    class Books(watching.Observer):
+        def created(self, memory):
+            seen.append(memory[:2])
+
+        def moved(self, queue, direction, nbytes):
+            seen.append((direction, nbytes))
+
+    undo = watching.watch(Books())
+    cla.to_device(queue, noise(5000)).get()
+    cl.Buffer(queue.context, COPIED, hostbuf=noise(6000))
+    undo()
+    assert seen == [
+        *[("buffer", 5000), ("upload", 5000), ("download", 5000)],
+        *[("buffer", 6000), ("upload", 6000)],
+    ]
+
+
+def test_warnings_still_name_the_programs_line(context, installed):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        cl.Image(context, RW, WORDS, (4, 4))
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_a_manager_works_beside_it(installed):
+    with mr.MemoryManager() as manager:
+        array = cla.to_device(manager.queue, noise(999))
+        assert (manager.adopt(array).numpy() == noise(999)).all()
+        assert (manager.asarray(noise(99)).to_pyopencl().get() == noise(99)).all()
+        assert installed.stats().peak_requested_bytes == 999
+
+
+PROGRAM = """
+import os, sys
+import pyopencl as cl, pyopencl.array as cla
+
+def work():
+    queue = cl.CommandQueue(cl.create_some_context(interactive=False))
+    print(int(cla.sum(cla.arange(queue, 1000, dtype="i4")).get()), sys.argv[1:], flush=True)
+
+if "--fork" in sys.argv:
+    if os.fork():
+        sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+work()
+sys.exit(3)
+"""
+
+
+def run(folder, *arguments):
+    (folder / "program.py").write_text(PROGRAM)
+    search = [str(Path(mr.__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
+    return subprocess.run(
+        [sys.executable, "-m", "memruntime", "run", *arguments],
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, search))},
+        cwd=folder,
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+
+
+@pytest.mark.parametrize("program", [["program.py"], ["-m", "program"]])
+def test_run_passes_on_the_arguments_and_the_status(tmp_path, program):
+    passed = ["--limit", "-m", "-h", *["--fork"] * hasattr(os, "fork")]
+    done = run(tmp_path, "--limit", "50%", *program, *passed)
+    assert (done.returncode, done.stdout) == (3, f"499500 {passed}\n"), done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--limit", "1KiB", "program.py"], "limit is 1.0 KiB"),
+        (["--limit", "lots", "program.py"], "is no size"),
+        (["missing.py"], "missing.py: cannot read"),
+        (["-m", "missing"], "No module named missing"),
+    ],
+)
+def test_run_says_what_went_wrong(tmp_path, arguments, message):
+    done = run(tmp_path, *arguments)
+    assert done.returncode == 1 and message in done.stderr
