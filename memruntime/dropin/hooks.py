@@ -49,7 +49,7 @@ def hook(installed: Installed) -> Patches:
         for kind, fast in (("buffer", _buffer_transfer), ("image", _image_transfer)):
             wrap(_driver, f"_enqueue_{name}_{kind}", partial(fast, installed, least, inward), True)
     wrap(cl.NannyEvent, "get_profiling_info", transfers.whole_profile)
-    wrap(cl.Buffer, "__init__", partial(_filled_buffer, installed, least))
+    wrap(cl.Buffer, "__init__", partial(_filled_buffer, installed, least), True)
     wrap(cl, "create_image", partial(_filled_image, installed, least))
     wrap(cl.MemoryObjectHolder, "flags", _flags_as_given)
     wrap(cl.MemoryObjectHolder, "get_info", _info_as_given)
@@ -207,17 +207,17 @@ def _filling_link(installed: Installed, context: Any, flags: Any, host: Any) -> 
 
 
 def _filled_buffer(installed: Installed, least: int, inner: Any) -> Any:
-    def init(self: Any, *arguments: Any, **named: Any) -> None:
-        host = named.get("hostbuf")
-        if host is None or getattr(host, "nbytes", 0) < least or len(arguments) != 2:
-            return inner(self, *arguments, **named)  # type: ignore[no-any-return]
-        context, flags = arguments
-        link = _filling_link(installed, context, flags, host) if len(named) == 1 else None
-        if link is None:
-            return inner(self, *arguments, **named)  # type: ignore[no-any-return]
-        inner(self, context, flags & ~_COPY_HOST_PTR, host.nbytes)
-        _driver._enqueue_write_buffer(link.queue, self, host)
-        self.memruntime_flags = flags
+    def init(
+        self: Any, context: Any, flags: Any, size: Any = 0, hostbuf: Any = None, **more: Any
+    ) -> None:
+        if hostbuf is not None and getattr(hostbuf, "nbytes", 0) >= least and not more:
+            link = _filling_link(installed, context, flags, hostbuf)
+            if link is not None and size in (0, hostbuf.nbytes):
+                inner(self, context, flags & ~_COPY_HOST_PTR, hostbuf.nbytes)
+                link.fill(self, hostbuf)
+                self.memruntime_flags = flags
+                return
+        inner(self, context, flags, size, hostbuf, **more)
 
     return init
 
@@ -233,8 +233,7 @@ def _filled_image(installed: Installed, least: int, inner: Any) -> Any:
         is_array: Any = False,
         buffer: Any = None,
     ) -> Any:
-        plain = isinstance(shape, tuple) and len(shape) in (2, 3) and not is_array and not buffer
-        if plain and getattr(hostbuf, "nbytes", 0) >= least:
+        if getattr(hostbuf, "nbytes", 0) >= least and not is_array and buffer is None:
             link = _filling_link(installed, context, flags, hostbuf)
             if link is not None and transfers.fills_exactly(hostbuf, format, shape, pitches):
                 image = inner(context, flags & ~_COPY_HOST_PTR, format, shape)

@@ -8,7 +8,6 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import pyopencl as cl
@@ -108,6 +107,7 @@ class _Installed(watching.Observer):
         self.pools: weakref.WeakValueDictionary[tuple[int, int], Pool] = (
             weakref.WeakValueDictionary()
         )
+        self._first_pools: weakref.WeakValueDictionary[int, Pool] = weakref.WeakValueDictionary()
         self._queues: weakref.WeakValueDictionary[int, Queues] = weakref.WeakValueDictionary()
         self._unwatch = watching.watch(self)
         self._patches = hooks.hook(self)
@@ -139,13 +139,15 @@ class _Installed(watching.Observer):
 
     def created(self, memory: watching.Memory) -> Callable[[], object] | None:
         kind, nbytes, context, _ = memory
-        pool = self.pool(context)
+        pool = getattr(context, "memruntime_pool", None) or self.pool(context)
         if pool is None:
             return None
-        account, image_bytes = pool.account, nbytes if kind == watching.IMAGE else 0
+        account = pool.account
         account.charge(nbytes)
-        account.images += image_bytes
-        return partial(account.refund, nbytes, image_bytes)
+        if kind != watching.IMAGE:
+            return lambda: account.refund(nbytes, 0)
+        account.images += nbytes
+        return lambda: account.refund(nbytes, nbytes)
 
     def refused(self, error: cl.MemoryError, retry: Callable[[], Any]) -> Any:
         if not self.active:
@@ -175,8 +177,10 @@ class _Installed(watching.Observer):
         if pool is not None and pool.open:
             return pool
         if isinstance(owner, cl.Context) and self._follows():
-            pool = self.pools.get((owner.int_ptr, owner.devices[0].int_ptr))
-            pool = pool or locked(_lock, transfers.as_ours, self._pool, owner, owner.devices[0])
+            pool = self._first_pools.get(owner.int_ptr)
+            if pool is None:
+                pool = locked(_lock, transfers.as_ours, self._pool, owner, owner.devices[0])
+                self._first_pools[owner.int_ptr] = pool
             vars(owner)["memruntime_pool"] = pool
             return pool
         known = self.queue(owner)

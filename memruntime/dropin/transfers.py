@@ -86,6 +86,12 @@ class Link:
     def stages(self, data: Array) -> bool:
         return link.wants_pinning(self._runtime, data)
 
+    def fill(self, buffer: Any, host: Any) -> None:
+        """A new buffer, which no queue knows of yet."""
+        write = driver.write_buffer
+        if not self.with_buffer(write, self.queue, buffer, host, 0, None, True):
+            write(self.queue, buffer, host)
+
     def with_buffer(
         self, plain: Any, queue: Any, buffer: Any, host: Any, at: int, wait_for: Any, inward: bool
     ) -> Any:
@@ -219,7 +225,7 @@ def _box(image: Any, call: ImageCall) -> _Box | None:
 def fills_exactly(host: Any, format: Any, shape: Any, pitches: Any) -> bool:
     """Whether `host` is all the texels of such an image, densely."""
     region, pitches = _triple(shape, 1), _triple(pitches or (), 0)
-    if region is None or pitches is None or pitches[2]:
+    if region is None or pitches is None or pitches[2] or len(shape) < 2:
         return False
     try:
         row_bytes = region[0] * format.itemsize

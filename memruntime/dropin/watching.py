@@ -2,7 +2,7 @@
 
 `undo = watch(observer)` tells the observer, in the program's own thread and call stack, of
 
-- `created(memory)`: each buffer, image, pipe and SVM block, and each block from a pyopencl pool.
+- `created(memory)`: each buffer, image and SVM block, and each block from a pyopencl pool.
   It may return a function, which is called once, at `release()` or when the object and all parts
   and images made over it have died. That can be in any thread, inside any code. If `created`
   raises, the program gets that error in place of the object.
@@ -30,9 +30,11 @@ BUFFER, IMAGE, SVM, POOLED = "buffer", "image", "svm", "pooled"
 
 _driver: Any = cl._cl
 _COPY_HOST_PTR = int(cl.mem_flags.COPY_HOST_PTR)
-_CONTEXT, _FLAGS, _SIZE = cl.mem_info.CONTEXT, cl.mem_info.FLAGS, cl.mem_info.SIZE
+_CONTEXT, _SIZE = cl.mem_info.CONTEXT, cl.mem_info.SIZE
 _KEEPERS = ("memruntime_life", "memruntime_whole", "memruntime_loan")
 _info: Any = cl.MemoryObjectHolder.get_info
+_WIDTH, _HEIGHT, _DEPTH = cl.image_info.WIDTH, cl.image_info.HEIGHT, cl.image_info.DEPTH
+_LAYERS, _TEXEL = cl.image_info.ARRAY_SIZE, cl.image_info.ELEMENT_SIZE
 _UNDER = cl.mem_info.ASSOCIATED_MEMOBJECT
 _OWN_MODULES = tuple(
     f"memruntime.{name}"
@@ -103,9 +105,12 @@ class _Life(list[Callable[[], object]]):
                 ended()
 
 
-def _is_ours() -> bool:
+def _is_ours(get_frame: Any = sys._getframe) -> bool:
     """Whether memruntime made the call that a wrapper is handling."""
-    frame: Any = sys._getframe(2)
+    try:
+        frame = get_frame(2)
+    except ValueError:  # called from C, on a thread with no Python below
+        return False
     while frame is not None:
         ours = _verdicts[frame.f_globals.get("__name__")]
         if ours is not None:
@@ -163,7 +168,6 @@ def _watch_allocations() -> None:
         wrap(tools.MemoryPool, name, _allocating(POOLED))
     wrap(tools.PooledBuffer, "release", _ending)
     if hasattr(_driver, "SVMAllocation"):  # not on macOS
-        wrap(_driver.Pipe, "__init__", _buffer_init)
         wrap(_driver.SVMAllocation, "__init__", _svm_init)
         for kind, source in ((SVM, _driver.SVMAllocator), (POOLED, _driver.SVMPool)):
             wrap(source, "__init__", _svm_source_init)
@@ -174,15 +178,16 @@ def _watch_allocations() -> None:
 
 
 def _buffer_init(inner: Any) -> Any:
-    def init(self: Any, *arguments: Any, **named: Any) -> None:
+    def init(
+        self: Any, context: Any, flags: Any, size: Any = 0, hostbuf: Any = None, **more: Any
+    ) -> None:
         try:
-            inner(self, *arguments, **named)
+            inner(self, context, flags, size, hostbuf, **more)
         except cl.MemoryError as error:
-            _refused(error, partial(inner, self, *arguments, **named))
-        if _observers and not _is_ours():
-            context = arguments[0] if arguments else named["context"]
-            flags = arguments[1] if len(arguments) > 1 else named["flags"]
-            announce(self, _new(Memory, (BUFFER, _info(self, _SIZE), context, None)), flags)
+            _refused(error, partial(inner, self, context, flags, size, hostbuf, **more))
+        if not _is_ours():
+            nbytes = size if size and type(size) is int else _info(self, _SIZE)
+            announce(self, _new(Memory, (BUFFER, nbytes, context, None)), flags)
 
     return init
 
@@ -215,9 +220,9 @@ def _described_buffer(inner: Any) -> Any:
 
 
 def _image_bytes(image: Any) -> int:
-    info, get = cl.image_info, image.get_image_info
-    layers = get(info.DEPTH) or get(info.ARRAY_SIZE) or 1
-    return int(get(info.ELEMENT_SIZE) * get(info.WIDTH) * (get(info.HEIGHT) or 1) * layers)
+    get = image.get_image_info
+    layers = get(_DEPTH) or get(_LAYERS) or 1
+    return int(get(_TEXEL) * get(_WIDTH) * (get(_HEIGHT) or 1) * layers)
 
 
 def _svm_init(inner: Any) -> Any:
@@ -298,7 +303,7 @@ def _host_bytes(host: Any) -> int:
 
 
 def _region_bytes(image: Any, region: Any) -> int:
-    return int(prod(region) * image.get_image_info(cl.image_info.ELEMENT_SIZE))
+    return int(prod(region) * image.get_image_info(_TEXEL))
 
 
 def _copied_bytes(source: Any, target: Any, byte_count: int = -1, **others: Any) -> int:

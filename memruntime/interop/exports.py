@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import pyopencl as cl
 
-from memruntime.allocators.blocks import FIXED, WHOLE, Placement, Request
+from memruntime.allocators.blocks import FIXED, WHOLE, Request
+from memruntime.device import driver
 from memruntime.device.device import join_queues, own_reference
 from memruntime.errors import ArgumentError, ExportError
 from memruntime.interop import hooks
 from memruntime.interop.exposure import StandIn, expose
-from memruntime.interop.leases import Lease, release_unmapped
+from memruntime.interop.leases import Lease, release_unmapped, still_mapped
 from memruntime.layout.dtypes import BYTE
 from memruntime.layout.layout import Layout, layout_of
 from memruntime.layout.scopes import GLOBAL
+from memruntime.locking import locked
 from memruntime.storage.commands import AS_IMAGE, READ
 from memruntime.storage.heap import Heap
 from memruntime.storage.replicas import Replicas
@@ -31,17 +34,27 @@ if TYPE_CHECKING:
 
 def new_buffer(heap: Heap, nbytes: int) -> Any:
     """For pyopencl's `allocator=`. Where sub-buffers may not overlap, the caller must get none."""
-    release_unmapped()
+    if still_mapped:
+        release_unmapped()
+    runtime, key = heap.runtime, _request(nbytes, heap.device.memory.sub_buffers.may_overlap)
+    if runtime.recorders or runtime.stranded or heap.device.refusal:
+        runtime.perform(bool)  # which refuses, or makes ready
+    block: Any = heap.take(key)
+    lease = Lease(Bytes(heap, nbytes, block), block)
+    runtime.drained, block.slab.after = False, None
+    try:
+        if key.placement is WHOLE:
+            return lease.wrap(block.slab.buffer)
+        return lease.wrap(locked(runtime.lock, block.slab.lend, block, 0, nbytes, lease))
+    except cl.Error as error:
+        raise driver.translate(error) from error
+
+
+@functools.lru_cache(maxsize=1024)
+def _request(nbytes: int, may_overlap: bool) -> Request:
     hooks.hook_buffers()
     hooks.hook_arrays()
-    placement: Placement = FIXED if heap.device.memory.sub_buffers.may_overlap else WHOLE
-
-    def lend() -> Any:
-        block: Any = heap.take_inside(Request(nbytes, nbytes, None, placement))
-        lease = Lease(Bytes(heap, nbytes, block), block)
-        return lease.wrap(block.slab.lend(block, 0, nbytes, lease))
-
-    return heap.runtime.perform(lend)
+    return Request(nbytes, nbytes, None, FIXED if may_overlap else WHOLE)
 
 
 def other_queue(heap: Heap, queue: Any) -> cl.CommandQueue | None:

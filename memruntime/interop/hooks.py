@@ -13,31 +13,47 @@ import pyopencl as cl
 from memruntime.device import driver
 from memruntime.errors import ArgumentError
 from memruntime.interop.leases import Lease
+from memruntime.interop.patches import Patches
 from memruntime.locking import locked
+
+_QUEUE = cl.event_info.COMMAND_QUEUE
 
 
 @functools.cache
 def hook_buffers() -> None:
     """`release()` frees the block, and a part keeps it. Buffers cannot be subclassed for that."""
-    buffer: Any = cl.Buffer
-    release, get_item, get_sub_region = buffer.release, buffer.__getitem__, buffer.get_sub_region
+    wrap = Patches().wrap
+    wrap(cl.MemoryObject, "release", _releasing)
+    wrap(cl.Buffer, "__getitem__", _slicing, innermost=True)
+    wrap(cl.Buffer, "get_sub_region", _cutting, innermost=True)
 
-    def released(self: Any) -> None:
-        release(self)
-        vars(self).pop("memruntime_lease", None)
 
+def _releasing(inner: Any) -> Any:
+    def release(self: Any) -> None:
+        inner(self)
+        if isinstance(self, cl.Buffer):
+            vars(self).pop("memruntime_lease", None)
+
+    return release
+
+
+def _slicing(inner: Any) -> Any:
     def sliced(self: Any, key: Any) -> Any:
         if not hasattr(self, "memruntime_lease") or not isinstance(key, slice):
-            return get_item(self, key)
+            return inner(self, key)
         start, stop, step = key.indices(self.size)
-        return _part(self, start, stop - start) if step == 1 else get_item(self, key)
+        return _part(self, start, stop - start) if step == 1 else inner(self, key)
 
+    return sliced
+
+
+def _cutting(inner: Any) -> Any:
     def sub_region(self: Any, origin: Any, size: Any, *flags: Any, **named: Any) -> Any:
         if not hasattr(self, "memruntime_lease"):
-            return get_sub_region(self, origin, size, *flags, **named)
+            return inner(self, origin, size, *flags, **named)
         return _part(self, origin, size)
 
-    buffer.release, buffer.__getitem__, buffer.get_sub_region = released, sliced, sub_region
+    return sub_region
 
 
 @functools.cache
@@ -46,30 +62,39 @@ def hook_arrays() -> None:
     import pyopencl.array
 
     array: Any = pyopencl.array.Array
-    array.queue, array.base_data = _Observed("queue"), _Observed("base_data")
-    add_event = array.add_event
+    array.queue, array.base_data = _ObservedQueue(), _ObservedData()
+    Patches().wrap(array, "add_event", _adding_event)
 
-    def added(self: Any, event: Any) -> None:
-        add_event(self, event)
+
+def _adding_event(inner: Any) -> Any:
+    def add_event(self: Any, evt: Any) -> None:
+        inner(self, evt)
         lease = getattr(self.base_data, "memruntime_lease", None)
-        if lease is not None and not isinstance(event, cl.UserEvent):
-            lease.use_on(event.command_queue)
+        if lease is not None and not isinstance(evt, cl.UserEvent):
+            lease.use_on(evt.get_info(_QUEUE))
 
-    array.add_event = added
+    return add_event
 
 
-class _Observed:
+class _ObservedQueue:
     """With no `__get__`, reading the attribute costs what it did."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def __set__(self, array: Any, value: Any) -> None:
+    def __set__(self, array: Any, queue: Any) -> None:
         attributes = array.__dict__
-        attributes[self._name] = value
-        lease = getattr(attributes.get("base_data"), "memruntime_lease", None)
-        if lease is not None and (queue := attributes.get("queue")) is not None:
-            lease.use_on(queue)
+        attributes["queue"] = queue
+        if "base_data" in attributes:
+            array.base_data = attributes["base_data"]
+
+
+class _ObservedData:
+    def __set__(self, array: Any, data: Any) -> None:
+        attributes = array.__dict__
+        attributes["base_data"] = data
+        lease = getattr(data, "memruntime_lease", None)
+        if lease is not None:
+            queue = attributes.get("queue")
+            if queue is not None and queue is not lease.storage.allocator.device.public_queue:
+                lease.use_on(queue)
 
 
 def _part(whole: Any, start: int, nbytes: int) -> Any:

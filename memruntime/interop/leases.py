@@ -15,7 +15,11 @@ from memruntime.storage.replicas import follow_queues
 from memruntime.storage.storage import Bytes
 
 _MAP_COUNT = cl.mem_info.MAP_COUNT
-_still_mapped: deque[Lease] = deque()
+# Taken before `install()` can wrap them.
+_info: Any = cl.MemoryObjectHolder.get_info
+_address: Any = vars(cl.MemoryObjectHolder)["int_ptr"].fget
+_new_object: Any = cl.MemoryObject.from_int_ptr
+still_mapped: deque[Lease] = deque()
 
 
 class Lease:
@@ -51,7 +55,7 @@ class Lease:
     def wrap(self, handle: Any) -> Any:
         """A Python object of its own for the driver's object, so that its death can be seen."""
         self.handle = handle
-        wrapped: Any = cl.MemoryObject.from_int_ptr(handle.int_ptr)
+        wrapped: Any = _new_object(_address(handle))
         wrapped.memruntime_lease = self
         return wrapped
 
@@ -65,15 +69,17 @@ class Lease:
                 self.storage.replicas.queues = {**self.storage.replicas.queues, address: own}
 
     def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
-        block = getattr(self, "block", None)
-        if block is None or is_finalizing():
+        try:
+            block, storage = self.block, self.storage
+        except AttributeError:  # interrupted in __init__
             return
-        storage = self.storage
+        if is_finalizing():
+            return
         # An array from `map_to_host` holds the driver's object, but not the one that has the lease.
-        if self.handle is not None and self.handle.get_info(_MAP_COUNT):
+        if self.handle is not None and _info(self.handle, _MAP_COUNT):
             heir = Lease(storage, block, self.start)
             heir.handle, heir.exposures, heir.queues = self.handle, self.exposures, self.queues
-            _still_mapped.append(heir)
+            still_mapped.append(heir)
         else:
             if self.queues:
                 follow_queues(storage.allocator.device, self.queues)
@@ -85,6 +91,6 @@ class Lease:
 
 def release_unmapped() -> None:
     """Each lease that is dropped looks again whether its memory is mapped."""
-    for _ in range(len(_still_mapped)):
+    for _ in range(len(still_mapped)):
         with contextlib.suppress(IndexError):  # another thread took it
-            _still_mapped.popleft()
+            still_mapped.popleft()

@@ -15,13 +15,14 @@ _ABSENT = object()
 
 
 class _Site:
-    """One attribute. At each change, all its wrappers are made anew around the original."""
+    """One attribute. Its wrappers nest around the original, the first innermost."""
 
     def __init__(self, owner: Any, name: str) -> None:
         self.owner, self.name = owner, name
         self.makers: list[Make] = []
         self._original = self._placed = vars(owner).get(name, _ABSENT)
         self._inner = getattr(owner, name)
+        self._built: dict[tuple[Make, ...], Any] = {}  # so that undoing brings back the same object
         self._shortcut = _call_shortcut(owner) if name == "__init__" else None
         self._shortcut_was = self._shortcut.value if self._shortcut is not None else None
 
@@ -31,11 +32,13 @@ class _Site:
         return vars(self.owner).get(self.name, _ABSENT) is not self._placed
 
     def rebuild(self) -> None:
-        value = self._inner
-        for make in self.makers:
-            value = make(value)
+        value, built = self._inner, {}
+        for count, make in enumerate(self.makers, 1):
+            nest = tuple(self.makers[:count])
+            value = built[nest] = self._built.get(nest) or make(value)
             if callable(value):
                 functools.update_wrapper(value, self._inner)
+        self._built = built
         if not self.makers:
             value = self._original
         elif self.name == "from_int_ptr":
