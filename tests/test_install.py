@@ -432,3 +432,9 @@ def test_run_passes_on_the_arguments_and_the_status(tmp_path, program):
 def test_run_says_what_went_wrong(tmp_path, arguments, message):
     done = run(tmp_path, *arguments)
     assert done.returncode == 1 and message in done.stderr
+
+
+def test_no_part_of_a_part_is_cut_where_they_must_not_overlap(managers):
+    part = managers("gpu,eager").zeros(16384, "u1")[4096:].to_pyopencl().data
+    with pytest.raises(mr.ExportError, match="itself a part"):
+        part[4096:8192]

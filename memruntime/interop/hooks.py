@@ -11,7 +11,7 @@ from typing import Any
 import pyopencl as cl
 
 from memruntime.device import driver
-from memruntime.errors import ArgumentError
+from memruntime.errors import ArgumentError, ExportError
 from memruntime.interop.leases import Lease
 from memruntime.interop.patches import Patches
 from memruntime.locking import locked
@@ -106,6 +106,11 @@ def _part(whole: Any, start: int, nbytes: int) -> Any:
         raise ArgumentError(
             f"cannot cut {nbytes} bytes at {start} from a buffer of {whole.size}; a part is not "
             f"empty, lies within it, and starts at a multiple of {alignment}"
+        )
+    if not runtime.device.memory.sub_buffers.may_overlap and driver.parent_of(whole) is not None:
+        raise ExportError(
+            "this buffer is itself a part, and on this driver two parts must not overlap; "
+            "slice the tensor instead, or export a .copy()"
         )
     lease = Lease(storage, block, parent.start + start)
     lease.parent, lease.queues = parent, parent.queues

@@ -55,9 +55,7 @@ class Prober:
         )
         return self._run(source, "", "char", body, len(macros))
 
-    def _run(
-        self, source: str, names: str, item: str, body: str, nbytes: int
-    ) -> bytes | None:
+    def _run(self, source: str, names: str, item: str, body: str, nbytes: int) -> bytes | None:
         lines = [f"#undef {word}" for word in re.findall(r"[^\W\d]\w*", f"{names} {_OWN_WORDS}")]
         lines += [
             f"#pragma OPENCL EXTENSION {extension} : enable"
