@@ -48,6 +48,7 @@ if TYPE_CHECKING:
     from memruntime.kernels.ops.resize import resize
     from memruntime.kernels.protocol import Kernel, Requirements
     from memruntime.launch.program import Program
+    from memruntime.tiles.mapping import map_tiles
 
 # Loaded at first use, to keep the import quick.
 _LAZY = {
@@ -64,6 +65,7 @@ _LAZY = {
     "check_kernel": "memruntime.kernels.checker",
     "concat": "memruntime.kernels.ops.concat",
     "install": "memruntime.dropin.installation",
+    "map_tiles": "memruntime.tiles.mapping",
     "pack": "memruntime.kernels.ops.packing",
     "resize": "memruntime.kernels.ops.resize",
     "unpack": "memruntime.kernels.ops.packing",
@@ -116,6 +118,7 @@ __all__ = [
     "default_manager",
     "devices",
     "install",
+    "map_tiles",
     "pack",
     "resize",
     "unpack",

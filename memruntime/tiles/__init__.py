@@ -1,0 +1,1 @@
+"""Arrays larger than a device, a tile at a time: on some managers, or through Dask."""

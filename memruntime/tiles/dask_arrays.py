@@ -1,0 +1,109 @@
+"""`map_tiles` as a Dask graph: Dask adds each chunk's halo, and a task tiles that chunk."""
+
+from __future__ import annotations
+
+import dataclasses
+import pickle
+import threading
+import uuid
+from collections.abc import Sequence
+from itertools import accumulate
+from operator import add
+from typing import Any
+
+import cloudpickle
+import dask.array as da
+import numpy as np
+from dask.array.overlap import ensure_minimum_chunksize, overlap
+from dask.sizeof import sizeof
+
+from memruntime.errors import ArgumentError
+from memruntime.layout.dtypes import Array, DType
+from memruntime.layout.scopes import GLOBAL
+from memruntime.layout.strides import Shape
+from memruntime.locking import locked
+from memruntime.tiles import dask_plugin
+from memruntime.tiles.boxes import Box
+from memruntime.tiles.dask_workers import task_manager
+from memruntime.tiles.job import Job
+from memruntime.tiles.operands import Operand, is_dask
+from memruntime.tiles.progress import ProgressBar
+from memruntime.tiles.recipe import Recipe, has_channels, make_recipe
+from memruntime.tiles.running import run
+
+dask_plugin.register(sizeof)  # a checkout that is not installed has no entry point
+
+# A process's chunks take turns, or each would size its tiles for memory that another then takes.
+_device_turn = threading.RLock()
+
+
+def map_chunks(
+    function: Any, given: Sequence[Any], dtype: DType | None, halo: Any, tile: Any, scope: str
+) -> Any:
+    lazy = [each for each in given if is_dask(each)]
+    if any(np.isnan(each.shape).any() for each in lazy):
+        raise ArgumentError("the Dask array's shape is unknown; call its compute_chunk_sizes()")
+    sources = [Operand(each) for each in given]
+    recipe = make_recipe(function, sources, halo, tile, scope)
+    dtype = np.dtype(given[0].dtype) if dtype is None else dtype
+    shape, own_chunks = sources[0].shape, lazy[0].chunks
+    if 0 in shape:
+        return da.empty(shape, dtype=dtype, chunks=own_chunks)
+    # Dask takes a halo from the next chunk alone.
+    chunks = tuple(map(ensure_minimum_chunksize, recipe.halo, own_chunks))
+    if scope != GLOBAL and has_channels(shape, scope):
+        chunks = (*chunks[:-1], shape[-1:])
+    depth = {axis: more * (len(chunks[axis]) > 1) for axis, more in enumerate(recipe.halo)}
+    arrays = [
+        each.rechunk(chunks) if is_dask(each) else da.from_array(each, chunks, name=False)
+        for each in (source.data for source in sources)
+    ]
+    if any(depth.values()):
+        arrays = [overlap(each, depth, "none", allow_rechunk=False) for each in arrays]
+    task = _ChunkTask(_Parcel(recipe), [(0, *accumulate(each)) for each in chunks], dtype)
+    meta = np.empty((0,) * len(shape), dtype)
+    result = da.map_blocks(task, *arrays, name="map_tiles", chunks=chunks, dtype=dtype, meta=meta)
+    return result.rechunk(own_chunks)
+
+
+class _Parcel:
+    """A recipe that travels unopened, so that tensors in it arrive only on a worker's device."""
+
+    def __init__(self, content: Recipe | bytes) -> None:
+        self._content = content
+
+    def open(self) -> Recipe:
+        if isinstance(self._content, bytes):
+            self._content = pickle.loads(self._content)
+        assert isinstance(self._content, Recipe)
+        return self._content
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        content = self._content
+        return _Parcel, (content if isinstance(content, bytes) else cloudpickle.dumps(content),)
+
+
+@dataclasses.dataclass(eq=False)
+class _ChunkTask:
+    parcel: _Parcel
+    edges: list[Shape]  # of the chunks, on each axis
+    dtype: DType
+    token: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
+
+    def __dask_tokenize__(self) -> str:
+        return self.token
+
+    def __call__(self, *parts: Array, block_id: Shape = ()) -> Array:
+        return locked(_device_turn, self._run, parts, block_id)
+
+    def _run(self, parts: Sequence[Array], block_id: Shape) -> Array:
+        manager, recipe = task_manager(), self.parcel.open()
+        places = list(zip(self.edges, block_id, strict=True))
+        box = Box(*(tuple(edges[index + side] for edges, index in places) for side in (0, 1)))
+        window = box.grown(recipe.halo, tuple(edges[-1] for edges in self.edges))
+        start = tuple(each.start for each in box.within(window))
+        region = Box(start, tuple(map(add, start, box.shape)))
+        sources = [Operand(np.asanyarray(part)) for part in parts]
+        job = Job(recipe, sources, region, window.start, None, self.dtype, ProgressBar(0, False))
+        result: Array = run(job, [manager]).data
+        return result

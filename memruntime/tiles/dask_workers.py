@@ -1,0 +1,121 @@
+"""The one manager of a Dask worker's process: which device it has, and how much of its memory.
+
+The workers of a machine sign a roster in a file. The scheduler cannot be asked instead, since a
+manager may first be needed on the very thread that would carry the question.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import multiprocessing
+import os
+import platform
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import pyopencl as cl
+
+from memruntime.device.discovery import devices, select
+from memruntime.device.identity import describe, kind
+from memruntime.manager import MemoryManager, default_manager
+
+_runs_tasks = False
+
+
+def choose_device() -> cl.Device | None:
+    """For `default_manager`: the one that fewest workers have. None in any other process."""
+    if _cluster() is None:
+        return None
+    candidates = {describe(device): device for device in _candidates()}
+    return candidates[_sign(lambda taken: min(candidates, key=taken.count))[0]]
+
+
+def task_manager() -> MemoryManager:
+    """Its limit follows the number of workers that share its device, as they come and go."""
+    global _runs_tasks
+    _runs_tasks = True
+    manager = default_manager()
+    if _cluster() is not None:
+        name = describe(manager.device)
+        _, taken = _sign(lambda taken: name)
+        sharers = max(1 + taken.count(name), _expected_sharers())
+        share = manager.device.global_mem_size // sharers if sharers > 1 else None
+        limits = [each for each in (_own_limit(manager), share) if each is not None]
+        manager.allocator().runtime.budget.limit = min(limits, default=None)
+    return manager
+
+
+@functools.lru_cache(1)
+def _own_limit(manager: MemoryManager) -> int | None:
+    """The one that it was made with."""
+    return manager.limit
+
+
+def _worker() -> Any:
+    """`get_worker` answers only inside a task."""
+    module = sys.modules.get("distributed.worker")
+    return next(iter(module.Worker._instances), None) if module else None
+
+
+def _cluster() -> str | None:
+    """What this process has in common with its fellow workers. None if it has none."""
+    if (worker := _worker()) is not None:
+        address: str = worker.scheduler.address
+        return None if address.startswith("inproc:") else address
+    parent = multiprocessing.parent_process() if _runs_tasks else None
+    return None if parent is None else f"children of {parent.pid}"
+
+
+@functools.cache
+def _candidates() -> list[cl.Device]:
+    """The best device and its equals: a slower one would only hold up the last chunks."""
+    best = select()
+    if os.environ.get("MEMRUNTIME_DEVICE") or os.environ.get("PYOPENCL_CTX"):
+        return [best]
+    return [each for each in devices() if (each.platform, kind(each)) == (best.platform, kind(best))]
+
+
+@functools.cache
+def _expected_sharers() -> int:
+    """By the scheduler's count, which includes the workers that have not signed yet."""
+    if (worker := _worker()) is None:
+        return 1
+    from distributed.comm import get_address_host
+    from distributed.utils import sync
+
+    hosts = [get_address_host(each) for each in sync(worker.loop, worker.scheduler.ncores)]
+    return -(-hosts.count(get_address_host(worker.address)) // len(_candidates()))
+
+
+def _sign(choose: Callable[[list[str]], str]) -> tuple[str, list[str]]:
+    """Enter the device that `choose` picks from the other live workers' devices. Gives both."""
+    import locket
+    import platformdirs
+
+    path = platformdirs.user_cache_path("memruntime") / f"workers-{platform.node()}.json"
+    cluster, me, rows = _cluster(), os.getpid(), []
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(OSError, ValueError):  # there is none yet, or nowhere to keep it
+            path.parent.mkdir(parents=True, exist_ok=True)
+            held.enter_context(locket.lock_file(f"{path}.lock"))
+            rows = json.loads(path.read_bytes())
+        others = [row for row in rows if me != row[0] and _started(row[0]) == row[1]]
+        taken = [device for _, _, group, device in others if group == cluster]
+        chosen = choose(taken)
+        if (row := [me, _started(me), cluster, chosen]) not in rows:
+            with contextlib.suppress(OSError):
+                path.write_text(json.dumps([*others, row]), encoding="utf-8")
+    return chosen, taken
+
+
+def _started(pid: int) -> float | None:
+    """Tells a live process from an earlier one with its number. None if there is none."""
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(pid)
+        return None if process.status() == psutil.STATUS_ZOMBIE else process.create_time()
+    return None

@@ -1,0 +1,137 @@
+"""Choosing a tile's shape.
+
+It starts as one element, and the axis whose cuts cost most is doubled for as long as the tile fits.
+A cut costs the halo that is sent twice, the chunk that is read twice, and runs of memory too short
+to copy well. Small tiles overlap best and stay in a CPU's cache, so past a modest size a tile grows
+only to lower a high cost.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from math import lcm, prod
+
+from memruntime.device.identity import is_cpu
+from memruntime.host.limits import available_memory
+from memruntime.layout.dtypes import DType
+from memruntime.layout.layout import layout_of
+from memruntime.layout.scopes import GLOBAL
+from memruntime.layout.strides import Shape, dense_strides
+from memruntime.manager import MemoryManager
+from memruntime.tiles.operands import Operand
+from memruntime.tiles.recipe import Recipe, has_channels
+
+MIB = 1 << 20
+# These count a tile's sources and its result together.
+_CPU_BYTES, _GPU_BYTES, _LEAST_GPU_BYTES, _MOST_BYTES = 16 * MIB, 128 * MIB, 16 * MIB, 1024 * MIB
+_TILES_IN_ROOM = 4  # some are in flight, and the function has its temporaries
+_TILES_EACH = 8  # for a manager, if there is anything to overlap or to share out
+_HOST_SHARE = 16
+_SHORT_RUN = 512  # bytes that could be copied in the time of a jump
+_STRIDED_COST, _HIGH_COST = 0.125, 0.25
+
+
+class Sizer:
+    def __init__(
+        self,
+        recipe: Recipe,
+        shape: Shape,
+        sources: Sequence[Operand],
+        out: Operand | None,
+        dtype: DType | None,
+    ) -> None:
+        self._recipe, self._shape = recipe, shape
+        self._bounds = sources[0].shape
+        self._dtypes = [source.dtype for source in sources]
+        sizes = [each.itemsize for each in self._dtypes]
+        self._element_bytes = sum(sizes) + (max(4, *sizes) if dtype is None else dtype.itemsize)
+        operands = [*sources, out] if out else sources
+        self._chunks = [each.chunks for each in operands if each.chunks]
+        self._strides = [dense_strides(self._bounds, min(sizes))]
+        self._strides += [each.data.strides for each in operands if each.direct]
+
+    def tile_for(self, manager: MemoryManager, managers: int) -> Shape:
+        """For one of so many managers."""
+        share = prod(self._shape) * self._element_bytes // (_TILES_EACH * managers)
+        if manager.paths.side_queues:
+            wanted = min(_GPU_BYTES, share if managers > 1 else max(share, _LEAST_GPU_BYTES))
+        else:
+            wanted = min(_CPU_BYTES, share) if managers > 1 else _CPU_BYTES
+        most = min(_room(manager) // _TILES_IN_ROOM, manager.device.max_mem_alloc_size, _MOST_BYTES)
+        return self._grow(self._shape, wanted, most, lambda tile: self._is_legal(manager, tile))
+
+    def block_for(self, tiles: dict[MemoryManager, Shape]) -> Shape:
+        """What is read, handed out and written in one piece: a tile, in whole chunks if it can be."""
+        tile = min(tiles.values(), key=prod)
+        rooms = [_room(each) // _TILES_IN_ROOM for each in tiles if is_cpu(each.device)]
+        for chunks in self._chunks[::-1][:1]:
+            block = tuple(map(min, map(max, tile, chunks), self._shape))
+            if block != tile and block != self._shape:
+                most = min([available_memory() // _HOST_SHARE, *rooms])
+                return block if self._bytes(block) <= most else tile
+        return tile
+
+    def smaller(self, manager: MemoryManager, tile: Shape) -> Shape | None:
+        """About half of it. None if no tile takes less memory."""
+        half = self._bytes(tile) * 2 // 3
+        smaller = self._grow(tile, half, half, lambda tile: self._is_legal(manager, tile))
+        return smaller if self._bytes(smaller) < self._bytes(tile) else None
+
+    def _grow(self, limit: Shape, wanted: int, most: int, legal: Callable[[Shape], bool]) -> Shape:
+        ladders = [self._lengths(axis, length) for axis, length in enumerate(limit)]
+        if has_channels(self._bounds, self._recipe.scope):
+            ladders[-1] = [limit[-1]]
+        tile = tuple(ladder.pop() for ladder in ladders)
+        while axes := [axis for axis, ladder in enumerate(ladders) if ladder]:
+            waste, axis = max((self._waste(axis, tile[axis]), axis) for axis in axes)
+            if waste < _HIGH_COST:
+                axis = max(axes, key=lambda axis: self._cost(axis, tile[axis]))
+            grown = (*tile[:axis], ladders[axis].pop(), *tile[axis + 1 :])
+            allowed = most if waste >= _HIGH_COST else min(wanted, most)
+            if self._bytes(grown) <= max(allowed, self._bytes(tile)) and legal(grown):
+                tile = grown
+            else:
+                ladders[axis].clear()
+        return tile
+
+    def _lengths(self, axis: int, limit: int) -> list[int]:
+        """From the longest to 1, by halves: whole chunks of all operands, then of one, then parts."""
+        chunks = [each[axis] for each in self._chunks] or [1]
+        lengths = [limit]
+        for unit in lcm(*chunks), chunks[-1], 1:
+            while lengths[-1] > unit:
+                lengths.append(-(-lengths[-1] // (2 * unit)) * unit)
+        return lengths
+
+    def _waste(self, axis: int, length: int) -> float:
+        """The share of the work that cuts on this axis add."""
+        rereads = max((chunks[axis] / length - 1 for chunks in self._chunks), default=0)
+        return 2 * self._recipe.halo[axis] / length + max(rereads, 0)
+
+    def _cost(self, axis: int, length: int) -> float:
+        run = length * min(abs(strides[axis]) or _SHORT_RUN for strides in self._strides)
+        return self._waste(axis, length) + _SHORT_RUN / run + _STRIDED_COST * bool(axis)
+
+    def _with_halo(self, tile: Shape) -> Shape:
+        sides = zip(tile, self._recipe.halo, self._bounds, strict=True)
+        return tuple(min(length + 2 * more, bound) for length, more, bound in sides)
+
+    def _bytes(self, tile: Shape) -> int:
+        return prod(self._with_halo(tile)) * self._element_bytes
+
+    def _is_legal(self, manager: MemoryManager, tile: Shape) -> bool:
+        scope, images = self._recipe.scope, manager.allocator().device.images
+        return scope == GLOBAL or all(
+            images.find(layout_of(self._with_halo(tile), dtype, scope).form)
+            for dtype in self._dtypes
+        )
+
+
+def _room(manager: MemoryManager) -> int:
+    """The bytes that it could still allocate."""
+    runtime = manager.allocator().runtime
+    whole = manager.device.global_mem_size
+    whole = whole if manager.limit is None else min(whole, manager.limit)
+    room: int = whole - sum(pool.requested for pool in runtime.budget.pools)
+    room = max(room, whole // 2) if runtime.spill else room
+    return room if manager.paths.side_queues else min(room, available_memory())
