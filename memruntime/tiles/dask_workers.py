@@ -95,11 +95,12 @@ def _sign(choose: Callable[[list[str]], str]) -> tuple[str, list[str]]:
     import locket
     import platformdirs
 
-    path = platformdirs.user_cache_path("memruntime") / f"workers-{platform.node()}.json"
+    folder = platformdirs.user_cache_path("memruntime", appauthor=False)
+    path = folder / f"workers-{platform.node()}.json"
     cluster, me, rows = _cluster(), os.getpid(), []
     with contextlib.ExitStack() as held:
         with contextlib.suppress(OSError, ValueError):  # there is none yet, or nowhere to keep it
-            path.parent.mkdir(parents=True, exist_ok=True)
+            folder.mkdir(parents=True, exist_ok=True)
             held.enter_context(locket.lock_file(f"{path}.lock"))
             rows = json.loads(path.read_bytes())
         others = [row for row in rows if me != row[0] and _started(row[0]) == row[1]]

@@ -16,6 +16,7 @@ from memruntime.tools.bench import (
     operators,
     startup,
     strided,
+    tiles,
     transfers,
     views,
 )
@@ -32,6 +33,7 @@ _JOBS = (
     concats,
     operators,
     graphs,
+    tiles,
     startup,
 )
 ROWS: list[Row] = [row for job in _JOBS for row in job.ROWS]

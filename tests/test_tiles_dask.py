@@ -1,0 +1,177 @@
+"""`map_tiles` on Dask arrays, with each kind of scheduler."""
+
+import os
+import runpy
+import signal
+import threading
+from pathlib import Path
+
+import dask.array as da
+import numpy as np
+import pytest
+import zarr
+from dask.sizeof import sizeof
+from distributed import Client
+from distributed.protocol import deserialize, serialize
+from oracle import TEXTURE, assert_same
+from tiling import neighbours, numbers, plus_one, stencil
+
+import memruntime as mr
+from memruntime.tiles import dask_plugin
+
+ROOT = Path(__file__).parents[1]
+dask_plugin.register(sizeof)  # as the entry point does, where the package is installed
+
+
+@pytest.fixture(scope="module")
+def client(tmp_path_factory):
+    options = {"n_workers": 2, "threads_per_worker": 2, "dashboard_address": None}
+    settings = {"POCL_DEVICES": "pthread pthread"}
+    folder = str(tmp_path_factory.mktemp("dask"))
+    with Client(
+        host="127.0.0.1", env=settings, local_directory=folder, set_as_default=False, **options
+    ) as client:
+        yield client
+
+
+def test_any_chunks_and_halo_give_the_whole_arrays_result():
+    rng = np.random.default_rng(0)
+    for _ in range(25):
+        rank = rng.integers(0, 4)
+        shape, halo, chunks = (
+            tuple(rng.integers(*ends, rank).tolist()) for ends in [(1, 12), (0, 6), (2, 9)]
+        )
+        data = numbers(*shape)
+        source = da.from_array(data, chunks)
+        result = mr.map_tiles(stencil(halo), source, halo=halo, tile=rng.choice([None, 3]))
+        assert result.chunks == source.chunks
+        assert_same(result.compute(scheduler="threads"), neighbours(data, halo))
+
+
+def test_it_is_lazy_and_knows_origins_and_several_sources():
+    data, calls, lock = numbers(9, 8), [], threading.Lock()  # which could not be pickled
+
+    def function(first, second, origin):
+        with lock:
+            calls.append(origin)
+        rows, columns = np.indices(first.shape) + np.reshape(origin, (2, 1, 1))
+        return first.manager.asarray(first.numpy() + second.numpy() + data[rows, columns], "f8")
+
+    sources = da.from_array(data, ((4, 0, 5), (3, 5))), data
+    result = mr.map_tiles(function, sources, dtype="float64", halo=(0, 1), tile=2)
+    assert isinstance(result, da.Array)
+    assert (result.dtype, calls) == ("float64", [])
+    assert_same(result.compute(), data * 3.0)
+    assert_same(result[5:, :2].compute(scheduler="sync"), data[5:, :2] * 3.0)
+
+
+def test_a_chunk_too_large_for_the_device_is_tiled(fresh, monkeypatch):
+    small, data = fresh(limit="256KiB"), numbers(600, 300)
+    monkeypatch.setattr("memruntime.manager._default", small)
+    assert_same(mr.map_tiles(plus_one, da.from_array(data, 300), halo=1).compute(), data + 1)
+    assert small.traffic.downloaded_bytes == data.nbytes
+
+
+def test_a_textures_channels_stay_together():
+    data = numbers(6, 6, 3)
+
+    def swap(tile):
+        assert tile.scope == TEXTURE
+        return tile[..., ::-1]
+
+    result = mr.map_tiles(swap, da.from_array(data, (3, 3, 1)), scope=TEXTURE)
+    assert_same(result.compute(), data[..., ::-1])
+
+
+def test_mistakes_name_the_remedy(manager):
+    source = da.from_array(numbers(6), 3)
+    with pytest.raises(mr.ArgumentError, match="store"):
+        mr.map_tiles(plus_one, source, out=numbers(6))
+    with pytest.raises(mr.ArgumentError, match="Client"):
+        mr.map_tiles(plus_one, source, managers=[manager])
+    with pytest.raises(mr.ArgumentError, match="compute_chunk_sizes"):
+        mr.map_tiles(plus_one, source[source > 0])
+    with pytest.raises(mr.ArgumentTypeError, match="as source"):
+        mr.map_tiles(plus_one, numbers(6), out=source)
+    with pytest.raises(mr.DTypeError, match="dtype="):
+        mr.map_tiles(lambda tile: tile.view("float32"), source).compute()
+
+
+def test_tensors_report_their_size_and_serialise(manager):
+    data = numbers(30, 20, 4)
+    tensor = manager.asarray(data, scope=TEXTURE)
+    assert sizeof(tensor) == data.nbytes
+    header, frames = serialize(tensor)
+    assert data.nbytes in [memoryview(frame).nbytes for frame in frames]
+    again = deserialize(header, frames)
+    assert again.scope == TEXTURE
+    assert_same(again, data)
+
+
+def test_the_entry_point_names_the_plugin():
+    entry = f'"dask.sizeof"]\nmemruntime = "{dask_plugin.__name__}:{dask_plugin.register.__name__}"'
+    assert entry in (ROOT / "pyproject.toml").read_text()
+
+
+def describe_worker():
+    """As a task on it finds things."""
+    seen = []
+    chunk = mr.map_tiles(lambda tile: seen.append(tile.manager) or tile, da.zeros(1))
+    chunk.compute(scheduler="sync")
+    manager = seen[0]
+    assert manager is mr.default_manager()
+    devices = manager.device.platform.get_devices()
+    share = (manager.limit or manager.device.global_mem_size) / manager.device.global_mem_size
+    return devices.index(manager.device), len(devices), round(share, 2)
+
+
+def describe_workers(client):
+    tasks = [client.submit(describe_worker, workers=each, pure=False) for each in client.nthreads()]
+    return sorted(client.gather(tasks))
+
+
+def test_a_cluster_survives_the_loss_of_a_worker(client, manager, tmp_path):
+    data, marker = numbers(24, 20, 16), tmp_path / "killed"
+    layout = {"mode": "w", "shape": data.shape, "chunks": (6, 10, 16), "dtype": data.dtype}
+    source, out = (zarr.open_array(str(tmp_path / name), **layout) for name in ("in", "out"))
+    source[...] = data
+    weights, before = manager.asarray(data), set(client.run(os.getpid).values())
+
+    def function(tile, origin):
+        if origin == (11, 0, 0) and not marker.exists():
+            marker.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        assert weights.manager is tile.manager
+        return stencil(1)(plus_one(tile))
+
+    result = mr.map_tiles(function, da.from_zarr(source), halo=1)
+    client.compute(result.store(out, lock=False, compute=False)).result()
+    assert_same(out[...], neighbours(data + 1, 1))
+    client.wait_for_workers(2)
+    assert len(before & set(client.run(os.getpid).values())) == 1
+    assert_same(client.submit(plus_one, client.scatter(weights)).result(), data + 1)
+
+
+def test_workers_spread_over_devices_and_divide_a_shared_one(client):
+    client.wait_for_workers(2)
+    workers = describe_workers(client)
+    count = workers[0][1]
+    if os.environ.get("MEMRUNTIME_DEVICE") or count == 1:
+        assert [share for _, _, share in workers] == [0.5, 0.5]
+        return
+    assert workers == [(0, count, 1), (1, count, 1)]
+    client.cluster.scale(count + 1)
+    client.wait_for_workers(count + 1)
+    describe_workers(client)
+    assert [share for _, _, share in describe_workers(client)][:3] == [0.5, 0.5, 1]
+
+
+def test_the_scheduler_of_processes():
+    data = numbers(8, 8)
+    result = mr.map_tiles(plus_one, da.from_array(data, 4), halo=1)
+    assert_same(result.compute(scheduler="processes", num_workers=1), data + 1)
+
+
+def test_the_example_runs(capsys):
+    runpy.run_path(str(ROOT / "examples" / "filter_volume.py"))["main"](side=16, workers=1)
+    assert capsys.readouterr().out.count("agrees with SciPy") == 2
