@@ -6,6 +6,7 @@ It needs the `dask` extra, zarr and scipy.
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import dask.array as da
 import numpy as np
@@ -51,12 +52,23 @@ def filter_with_dask(source: zarr.Array, out: zarr.Array) -> None:
     mr.map_tiles(gaussian, da.from_zarr(source), halo=RADIUS).store(out, lock=False)
 
 
+def local_cluster(workers: int, **options: Any) -> Client:
+    """While one of a worker's threads has the device, the other reads or writes."""
+    return Client(
+        n_workers=workers,
+        threads_per_worker=2,
+        host="127.0.0.1",
+        dashboard_address=None,
+        scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},  # its health checks, on any port
+        **options,
+    )
+
+
 def main(side: int = 256, workers: int = 2) -> None:
     volume = np.random.default_rng(0).random((side,) * 3, np.float32)
     expected = ndimage.gaussian_filter(volume, SIGMA, mode="nearest", radius=RADIUS)
     layout = {"shape": volume.shape, "chunks": (side // 2,) * 3, "dtype": volume.dtype}
-    cluster = {"n_workers": workers, "threads_per_worker": 2, "dashboard_address": None}
-    with tempfile.TemporaryDirectory() as folder, Client(host="127.0.0.1", **cluster):
+    with tempfile.TemporaryDirectory() as folder, local_cluster(workers):
         source = zarr.open_array(str(Path(folder, "volume.zarr")), mode="w", **layout)
         source[...] = volume
         for way in filter_alone, filter_with_dask:

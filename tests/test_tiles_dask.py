@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 import zarr
 from dask.sizeof import sizeof
-from distributed import Client
 from distributed.protocol import deserialize, serialize
 from oracle import TEXTURE, assert_same
 from tiling import neighbours, numbers, plus_one, stencil
@@ -20,17 +19,15 @@ import memruntime as mr
 from memruntime.tiles import dask_plugin
 
 ROOT = Path(__file__).parents[1]
+EXAMPLE = runpy.run_path(str(ROOT / "examples" / "filter_volume.py"))
 dask_plugin.register(sizeof)  # as the entry point does, where the package is installed
 
 
 @pytest.fixture(scope="module")
 def client(tmp_path_factory):
-    options = {"n_workers": 2, "threads_per_worker": 2, "dashboard_address": None}
-    settings = {"POCL_DEVICES": "pthread pthread"}
+    options = {"env": {"POCL_DEVICES": "pthread pthread"}, "set_as_default": False}
     folder = str(tmp_path_factory.mktemp("dask"))
-    with Client(
-        host="127.0.0.1", env=settings, local_directory=folder, set_as_default=False, **options
-    ) as client:
+    with EXAMPLE["local_cluster"](2, local_directory=folder, **options) as client:
         yield client
 
 
@@ -173,5 +170,5 @@ def test_the_scheduler_of_processes():
 
 
 def test_the_example_runs(capsys):
-    runpy.run_path(str(ROOT / "examples" / "filter_volume.py"))["main"](side=16, workers=1)
+    EXAMPLE["main"](side=16, workers=1)
     assert capsys.readouterr().out.count("agrees with SciPy") == 2

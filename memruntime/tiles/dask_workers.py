@@ -75,7 +75,9 @@ def _candidates() -> list[cl.Device]:
     best = select()
     if os.environ.get("MEMRUNTIME_DEVICE") or os.environ.get("PYOPENCL_CTX"):
         return [best]
-    return [each for each in devices() if (each.platform, kind(each)) == (best.platform, kind(best))]
+    return [
+        each for each in devices() if (each.platform, kind(each)) == (best.platform, kind(best))
+    ]
 
 
 @functools.cache

@@ -43,7 +43,8 @@ class Operand:
             raise ArgumentTypeError(
                 f"{'out' if written else 'a source'} must have a shape and a dtype and slice like "
                 f"a NumPy array, which a {type(data).__name__} does not; pass an array"
-                + ", or a tuple of them" * (not written)
+                + ", or a tuple of them"
+                * (not written)
             )
         self.data = data
         self.shape: Shape = as_shape(data.shape)

@@ -24,9 +24,9 @@ def run(job: Job, managers: Sequence[MemoryManager], reads_while_writing: bool =
         failures.append(error)
         job.end()
     if failures:
-        interrupts = (each for each in failures if isinstance(each, KeyboardInterrupt))
+        failures.sort(key=lambda each: not isinstance(each, KeyboardInterrupt))
         try:
-            raise next(interrupts, failures[0])
+            raise failures[0]
         finally:
             failures.clear()  # or the traceback, which holds tensors, would be in a cycle
     dtype = job.sources[0].dtype if job.dtype is None else job.dtype
