@@ -36,6 +36,7 @@ from memruntime.transfer.copying import copy
 from memruntime.transfer.handle import Transfer
 
 if TYPE_CHECKING:
+    from memruntime.dropin.installation import Installation, install
     from memruntime.kernels.batch import Batch
     from memruntime.kernels.checker import check_kernel
     from memruntime.kernels.context import KernelContext
@@ -47,12 +48,14 @@ if TYPE_CHECKING:
     from memruntime.kernels.ops.resize import resize
     from memruntime.kernels.protocol import Kernel, Requirements
     from memruntime.launch.program import Program
+    from memruntime.tiles.mapping import map_tiles
 
 # Loaded at first use, to keep the import quick.
 _LAZY = {
     "Batch": "memruntime.kernels.batch",
     "CompiledGraph": "memruntime.kernels.graph.compiled",
     "Graph": "memruntime.kernels.graph.graph",
+    "Installation": "memruntime.dropin.installation",
     "Kernel": "memruntime.kernels.protocol",
     "KernelContext": "memruntime.kernels.context",
     "PendingRun": "memruntime.kernels.graph.compiled",
@@ -61,6 +64,8 @@ _LAZY = {
     "cast": "memruntime.kernels.ops.cast",
     "check_kernel": "memruntime.kernels.checker",
     "concat": "memruntime.kernels.ops.concat",
+    "install": "memruntime.dropin.installation",
+    "map_tiles": "memruntime.tiles.mapping",
     "pack": "memruntime.kernels.ops.packing",
     "resize": "memruntime.kernels.ops.resize",
     "unpack": "memruntime.kernels.ops.packing",
@@ -86,6 +91,7 @@ __all__ = [
     "FileError",
     "Graph",
     "IndexingError",
+    "Installation",
     "Kernel",
     "KernelContext",
     "KernelNameError",
@@ -111,6 +117,8 @@ __all__ = [
     "copy_async",
     "default_manager",
     "devices",
+    "install",
+    "map_tiles",
     "pack",
     "resize",
     "unpack",
