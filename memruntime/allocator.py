@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 
 from memruntime.allocators.stats import Stats
 from memruntime.errors import ArgumentError, StateError
+from memruntime.host.limits import return_freed_memory
 from memruntime.interop import exports
 from memruntime.interop.leases import release_unmapped
 from memruntime.layout.layout import layout_of
@@ -83,6 +84,7 @@ class Allocator(Heap):
             for pool in runtime.host_pools():
                 pool.trim()
             runtime.wait_for_queue()
+            return_freed_memory()
 
     def reset_peaks(self) -> None:
         self._settle()

@@ -337,7 +337,7 @@ class _Services:
 
 def _like(like: Any, dtype: DTypeLike | None, scope: str | None) -> tuple[Shape, Any, str, bool]:
     if not isinstance(like, Tensor):
-        array = as_source(like, wait=False)
+        array = like if hasattr(like, "base_data") else as_source(like, wait=False)
         return array.shape, array.dtype if dtype is None else dtype, scope or GLOBAL, False
     scope = scope or standalone_scope(like)
     same = dtype is None or device_dtype(dtype) == like.dtype

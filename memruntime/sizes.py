@@ -37,4 +37,7 @@ def parse_size(size: Any, whole: int, what: str) -> int:
         return int(amount * whole / 100)
     # A bare letter, as in "2G", is binary for the tools that take it.
     base = 1000 if match[2][-1:] in "bB" and not match[4] else 1024
-    return int(amount * base ** " kmgtp".index(match[3].lower() or " "))
+    amount *= base ** " kmgtp".index(match[3].lower() or " ")
+    if 0 < amount < 1:
+        raise ArgumentError(f"{what}={size!r} is no number of bytes; give {forms}")
+    return int(amount)

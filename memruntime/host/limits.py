@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import functools
 import math
 import os
@@ -20,6 +22,12 @@ def usable_cores() -> int:
 def memory_limit() -> int:
     """The machine's memory, or the tightest quota if that is less."""
     return min([_machine_memory()[0], *_memory_quotas().values()])
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what a CPU driver frees, in pieces of up to 32 MiB."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def available_memory() -> int:

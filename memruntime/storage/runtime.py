@@ -177,6 +177,8 @@ class Runtime:
                 self.in_use.append(replicas)
                 replicas.open(view.layout, write)
                 opened.append((replicas, view.layout, int(write)))
+                if self.spill is not None and not replicas.foreign:
+                    self.spill.touch(replicas)
                 return work(replicas)
             finally:
                 try:

@@ -46,7 +46,10 @@ class Spill:
 
     def evict_one(self, in_use: list[Any]) -> int | None:
         """The bytes that it freed on the device, or None if nothing can leave."""
+        refusal = None
         for _ in range(len(self._resident)):
+            if not self._resident:  # a copy's scratch has sent the others away
+                break
             ref = next(iter(self._resident))
             replicas = ref()
             if replicas is None or replicas.dead:
@@ -58,16 +61,30 @@ class Spill:
             if held or replicas in in_use:
                 self._resident.move_to_end(ref)
                 continue
-            if blocks:
-                if replicas.host is None:
-                    replicas.host = host_block(self._room(replicas.nbytes, in_use))
-                self._on_host[ref] = None
-                replicas.fetch(replicas.host, 0, replicas.nbytes)
-            for block in blocks:
-                replicas.drop(block)
-            del self._resident[ref]
+            count = len(in_use)
+            try:
+                in_use.append(replicas)  # its copy may need scratch, and so come back here
+                self._evict(ref, replicas, blocks, in_use)
+            except OutOfMemoryError as error:  # another may have its host memory already
+                refusal = str(error)
+                self._resident.move_to_end(ref)
+                continue
+            finally:
+                del in_use[count:]
             return sum(block.size for block in blocks)
+        if refusal is not None:
+            raise OutOfMemoryError(refusal)
         return None
+
+    def _evict(self, ref: Ref, replicas: Replicas, blocks: list[Any], in_use: list[Any]) -> None:
+        if blocks:
+            if replicas.host is None:
+                replicas.host = host_block(self._room(replicas.nbytes, in_use))
+            self._on_host[ref] = None
+            replicas.fetch(replicas.host, 0, replicas.nbytes)
+        for block in blocks:
+            replicas.drop(block)
+        del self._resident[ref]
 
     def drop_spare_copies(self, in_use: list[Any]) -> None:
         """Free the host copies that hold nothing which the device lacks."""

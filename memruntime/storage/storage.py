@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from memruntime.errors import StateError
+from memruntime.errors import ArgumentTypeError, StateError
 from memruntime.layout.layout import Layout
 from memruntime.storage.replicas import Replicas
 
@@ -63,6 +63,8 @@ class Bytes:
 
     def rename(self, name: str | None) -> None:
         """For reports."""
+        if not isinstance(name, str | None):
+            raise ArgumentTypeError(f"a name is a str, not {name!r}")
         replicas = self.replicas
         if replicas is not None:
             replicas.name = name

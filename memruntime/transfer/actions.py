@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from memruntime.device import driver
+from memruntime.device.device import join_queues
 from memruntime.device.images import Rect
 from memruntime.device.slabs import HostSlab
 from memruntime.errors import OutOfMemoryError
@@ -212,6 +213,13 @@ def _copy(blocks: list[Any], views: Sequence[View], detail: None) -> None:
     copy_blocks(target.storage.allocator, blocks[0], target.layout, blocks[1], views[1].layout)
 
 
+def _copy_from_peer(blocks: list[Any], views: Sequence[View], detail: Any) -> None:
+    """The detail is another manager's dense block, and the queue that fills it."""
+    heap, layout = views[0].storage.allocator, views[0].layout
+    join_queues(heap.device.queue, detail[1])
+    copy_blocks(heap, blocks[0], layout, detail[0], layout.dense())
+
+
 def _fill(blocks: list[Any], views: Sequence[View], pattern: bytes) -> None:
     block, layout, heap = blocks[0], views[0].layout, views[0].storage.allocator
     slab, device = block.slab, heap.device
@@ -238,4 +246,5 @@ def _fill(blocks: list[Any], views: Sequence[View], pattern: bytes) -> None:
 UPLOAD = Action("upload", _upload, UPLOADS)
 DOWNLOAD = Action("download", _download, DOWNLOADS)
 COPY = Action("copy", _copy, COPIES)
+COPY_FROM_PEER = Action("copy", _copy_from_peer, COPIES)
 FILL = Action("fill", _fill)

@@ -68,7 +68,8 @@ def start(view: View, array: Array, inward: bool, overlap: bool = True) -> list[
     if runtime.recorders and (recorder := runtime.recorder()):
         recorder.refuse("copy_async with a host array")
     replicas = view.storage.replicas
-    if not array.size or (replicas is not None and replicas.may_hold(array)):
+    spilled = replicas and replicas.host and not (replicas.buffer or replicas.images)
+    if not array.size or (replicas and replicas.may_hold(array)) or (spilled and not inward):
         copying.copy(*((view, array) if inward else (array, view)), flat=True)
         return []
     runtime.settle_transfers(wait=False)
@@ -117,12 +118,16 @@ class _Crossing:
         self.dense, self.gates = array, [event for each in earlier for event in each.events[-1:]]
         self.keys: list[Any] = [(...,)]
         self.threads = 1
-        if self.staged:
+        relay = earlier[0].relay if inward and len(earlier) == 1 else None
+        if relay and earlier[0].runtime is runtime and _is_same(relay[0], array):
+            self.staged, self.dense = False, relay[1]  # so no kernel waits for the host's copy
+        elif self.staged:
             pooled = array.nbytes >= runtime.device.paths.pooled_bytes
             self.dense, self.gates = host_array(runtime, array.shape, view.layout.dtype, pooled), []
             self.stage.earlier, self.stage.staged_bytes = earlier, array.nbytes
             chunk, self.threads = link.chunk_and_threads(runtime, array.nbytes)
             self.keys = pieces(array.shape, array.itemsize, chunk)
+            self.stage.relay = None if inward else (array, self.dense)
 
     def begin(self, overlap: bool) -> None:
         runtime, stage, paths = self.runtime, self.stage, self.runtime.device.paths
@@ -254,6 +259,10 @@ class _Crossing:
         return staged + self.array.nbytes <= most
 
 
+def _is_same(first: Array, second: Array) -> bool:
+    return first.__array_interface__ == second.__array_interface__
+
+
 def _unstage(stage: Stage, join: Callable[[], None], view: View, staging: View) -> None:
     join()
     if stage.error is None:
@@ -293,7 +302,7 @@ _RECEIVE = Action("start download", partial(_without_waiting, inward=False), DOW
 
 def _between_tensors(target: View, source: View, flat: bool) -> list[Stage]:
     runtime: Runtime = target.storage.allocator.runtime
-    if runtime is not source.storage.allocator.runtime:
+    if runtime.device.context != source.storage.allocator.device.context:
         copying.check(target.layout, source.layout, flat)
         target.storage.check_usable()
         between = host_array(runtime, source.layout.shape, source.layout.dtype, False)

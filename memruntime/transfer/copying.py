@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from memruntime.allocators.blocks import Request
-from memruntime.errors import ArgumentError, DTypeError
+from memruntime.allocators.blocks import WHOLE, Request
+from memruntime.device.device import join_queues
+from memruntime.errors import ArgumentError, DTypeError, OutOfMemoryError
 from memruntime.host import arrays
 from memruntime.host.arrays import as_raw, as_source, as_target
 from memruntime.layout.dtypes import Array, DType
@@ -15,8 +16,8 @@ from memruntime.layout.layout import Layout
 from memruntime.layout.strides import Shape, broadcast_strides
 from memruntime.storage.commands import OR_HOST, READ, REPLACE
 from memruntime.storage.shortage import host_array
-from memruntime.storage.storage import View
-from memruntime.transfer.actions import COPY, DOWNLOAD, FILL, UPLOAD
+from memruntime.storage.storage import Bytes, View
+from memruntime.transfer.actions import COPY, COPY_FROM_PEER, DOWNLOAD, FILL, UPLOAD
 
 _WRITTEN, _READ, _COPIED = (REPLACE,), (READ | OR_HOST,), (REPLACE, READ)
 
@@ -166,7 +167,8 @@ def _between_unlike(target: View, source: View) -> None:
     if runtime is not source.storage.allocator.runtime:
         if runtime.recorders and (recorder := runtime.recorder()):
             recorder.refuse("copying from another manager")
-        copy(target, to_numpy(source), flat=True)
+        if not _within_context(target, source):
+            copy(target, to_numpy(source), flat=True)
     elif matching := of if of.shape == to.shape else of.try_reshape(to.shape):
         runtime.submit(COPY, (target, View(source.storage, matching)), _COPIED)
     elif matching := to.try_reshape(of.shape):
@@ -175,3 +177,22 @@ def _between_unlike(target: View, source: View) -> None:
         between = temporary(target, Layout(of.shape, of.dtype))
         copy(between, source)
         copy(target, between, flat=True)
+
+
+def _within_context(target: View, source: View) -> bool:
+    """Through a buffer to itself, which no other command uses, with one manager's lock at a time."""
+    heap, layout = source.storage.allocator, source.layout
+    ours, theirs = target.storage.allocator.runtime, heap.runtime
+    if ours.device.context != theirs.device.context or theirs.recorder():
+        return False
+    try:
+        block = heap.take(Request(0, layout.nbytes, placement=WHOLE))
+    except OutOfMemoryError:
+        return False
+    between = Bytes(heap, layout.nbytes, block)
+    copy(View(between, Layout(layout.shape, layout.dtype)), source)
+    try:
+        ours.submit(COPY_FROM_PEER, (target,), _WRITTEN, (block, theirs.device.queue))
+    finally:
+        theirs.perform(lambda: join_queues(theirs.device.queue, ours.device.queue))
+    return True

@@ -11,6 +11,7 @@ from memruntime.device import driver
 from memruntime.errors import DeviceError
 from memruntime.host import in_flight
 from memruntime.host.background import Background
+from memruntime.layout.dtypes import Array
 from memruntime.layout.layout import Layout
 from memruntime.storage.replicas import Replicas
 from memruntime.storage.runtime import Runtime
@@ -58,14 +59,16 @@ class Stage:
         self.landing: Landing | None = None
         self.kept: list[object] = []  # memory that another queue works on
         self.staged_bytes = 0
+        self.relay: tuple[Array, Array] | None = None  # a download's array, and its staged copy
         self.error: BaseException | None = None
         self.failure: BaseException | None = None  # the same, until someone has been told
         self._over = False
 
     def wait_for_array(self) -> None:
-        if self.background is not None:
-            self.background.finish()
-        if self.background is None or not self.inward:
+        background = self.background  # another thread may settle this meanwhile
+        if background is not None:
+            background.finish()
+        if background is None or not self.inward:
             self._wait_for_events()
 
     def wait_for_earlier(self) -> None:
@@ -84,18 +87,21 @@ class Stage:
 
     @property
     def has_left_array(self) -> bool:
-        if self._over or self.background is not None:
-            return self._over or (self.background is not None and self.background.done)
-        return not self.events or self.events[-1].command_execution_status <= 0
+        background, events = self.background, self.events
+        if self._over or background is not None:
+            return self._over or (background is not None and background.done)
+        return not events or events[-1].command_execution_status <= 0
 
     def settle(self, wait: bool) -> bool:
         if self._over:
             return True
-        if self.background is not None:
-            if not (wait or self.background.done):
+        if (background := self.background) is not None:
+            if not (wait or background.done):
                 return False
-            self.background.finish()
-            self.fail(self.background.failure)
+            background.finish()
+            self.fail(background.failure)
+        if wait:  # first, so that landing has nothing to hold the manager's queue up for
+            self._wait_for_events()
         if (landing := self.landing) is not None and not landing.settle(wait):
             return False
         if not wait and any(event.command_execution_status > 0 for event in self.events[::-1]):
@@ -103,7 +109,7 @@ class Stage:
         self._wait_for_events()
         for use in self.uses:
             in_flight.end(use)
-        self.background, self.staged_bytes, self._over = None, 0, True
+        self.background, self.relay, self.staged_bytes, self._over = None, None, 0, True
         self.events, self.uses, self.kept, self.earlier = [], [], [], []
         return True
 
@@ -157,9 +163,9 @@ class Landing:
             return
         try:
             self._under_way = True
-            if stage.inward and stage.background is not None:
-                stage.background.finish()
-                stage.fail(stage.background.failure)
+            if stage.inward and (background := stage.background) is not None:
+                background.finish()
+                stage.fail(background.failure)
             stage.runtime.at_rest(self._land)
         except Exception as error:
             stage.fail(error)

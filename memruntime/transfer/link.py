@@ -15,6 +15,7 @@ import numpy as np
 import pyopencl as cl
 
 from memruntime.device import driver
+from memruntime.device.slabs import HostSlab
 from memruntime.host.workers import copy_host, pieces, share, usable_threads
 from memruntime.layout.dtypes import BYTE, Array, as_bytes
 from memruntime.locking import locked
@@ -31,7 +32,8 @@ Part = tuple[int, Array]
 def exchange(runtime: Runtime, block: Any, offset: int, array: Array, inward: bool) -> None:
     slab, paths = block.slab, runtime.device.paths
     if slab.host is not None:
-        runtime.drain()
+        if type(slab) is not HostSlab:  # no command is ever queued on that
+            runtime.drain()
         shared: Array = np.ndarray(array.shape, array.dtype, slab.host, block.offset + offset)
         if array.nbytes >= paths.large_bytes:
             _large_shared(runtime, block, offset, shared, array, inward)

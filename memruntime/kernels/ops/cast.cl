@@ -14,6 +14,8 @@
 #define LANES 4
 #define PERIOD 12  // after which both the lanes and 1 to 4 channels repeat
 
+typedef uchar truth;  // any byte but 0 is true
+#define ITEM(value) (FROM_BOOL ? (FROM)((value) != 0) : (value))
 typedef ushort bfloat;  // the upper half of a float
 typedef struct { long source_start, target_start, count; REAL scale[PERIOD], bias[PERIOD]; } Plan;
 
@@ -31,14 +33,14 @@ static inline REAL scaled(global const FROM *from, long at, REAL scale, REAL bia
 #elif FROM_HALF
     const REAL value = vload_half(at, from);
 #else
-    const REAL value = from[at];
+    const REAL value = ITEM(from[at]);
 #endif
     return PLAIN ? value : value * scale + bias;
 }
 
 static inline void cast_one(global const FROM *from, global TO *to, long at, REAL scale, REAL bias) {
 #if PLAIN && FROM_INTEGER && TO_INTEGER
-    to[at] = JOIN(convert_, TO, _sat)(from[at]);
+    to[at] = JOIN(convert_, TO, _sat)((FROM)ITEM(from[at]));
 #else
     REAL value = scaled(from, at, scale, bias);
 #if TO_HALF

@@ -141,7 +141,7 @@ def _c_types(device: Device, source: DType, target: DType) -> tuple[str, str]:
         "bfloat" if _is_bfloat(each) else c_type(each, device, "cast")
         for each in (np.dtype("u1") if source.kind == "b" else source, target)
     )
-    return first, second
+    return "truth" if source.kind == "b" else first, second
 
 
 def _bound(target: Region, source: Region, detail: Any) -> Bound:
@@ -192,6 +192,7 @@ def _options_and_factors(
     floats = "half", "bfloat", "float", "double"
     switches = {
         "DOUBLE": real is np.float64,
+        "FROM_BOOL": source == "truth",
         "FROM_HALF": source == "half",
         "TO_HALF": target == "half",
         "FROM_BFLOAT": source == "bfloat",

@@ -28,7 +28,6 @@ SOURCE = source_beside(__file__)
 
 # As gather.cl has them. With these, the arguments fit the 1,024 bytes that every device allows.
 _SLABS, _SOURCES, _SLAB_SHIFT = 16, 64, 56
-_PLAN = struct.Struct(f"5q{_SOURCES}q{_SOURCES}I")
 _MAX_WIDTH = (1 << 31) - 1
 _CPU_TILE_BYTES = 16 << 10
 _CPU_ITEM_TILES = 16
@@ -38,7 +37,10 @@ _NARROW_SOURCES = 8  # more, read in step, evict each other from the cache
 _GPU_SHAPES = {1: (8, 8), 2: (4, 4), 4: (4, 2), 8: (2, 4), 16: (1, 4)}  # unit: lanes, bands
 _GPU_LONG_RUN = 16  # times `large_bytes`
 _FEW = 4  # inputs, up to which each is copied straight to its part of an image
-_ZEROS = [0] * _SOURCES
+_PLANS = [  # by the number of sources
+    struct.Struct(f"5q{n}q{8 * (_SOURCES - n)}x{n}I{4 * (_SOURCES - n)}x")
+    for n in range(_SOURCES + 1)
+]
 
 
 class _Table(NamedTuple):
@@ -149,8 +151,7 @@ def _bound(device: Device, target: Region, axis: int, table: _Table) -> Bound:
         unit = gcd(8, start, *places, *ends) if worth_a_build else 0
         name, options, band, items = _for_cpu(rows, tuple(ends), unit)
         options += " -DSTREAM" * (rows * width >= device.streamer.from_bytes)
-    unused = _ZEROS[len(ends) :]
-    plan = _PLAN.pack(start, rows, pitch, band, len(ends), *places, *unused, *ends, *unused)
+    plan = _PLANS[len(ends)].pack(start, rows, pitch, band, len(ends), *places, *ends)
     kernels = device.builtins.get(SOURCE, name, options)
     group = device.group_for(kernels) if device.group else 1
     memories = [buffer, *buffers, *buffers[:1] * (_SLABS - len(buffers))]
