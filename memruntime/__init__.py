@@ -31,9 +31,7 @@ from memruntime.layout.layout import Layout
 from memruntime.layout.scopes import SCOPES, TEXTURE_SCOPES
 from memruntime.manager import LeakWarning, MemoryManager, default_manager
 from memruntime.tensor import BufferView, Storage, Tensor, TextureView
-from memruntime.transfer.asynchronous import copy_async
 from memruntime.transfer.copying import copy
-from memruntime.transfer.handle import Transfer
 
 if TYPE_CHECKING:
     from memruntime.dropin.installation import Installation, install
@@ -49,6 +47,8 @@ if TYPE_CHECKING:
     from memruntime.kernels.protocol import Kernel, Requirements
     from memruntime.launch.program import Program
     from memruntime.tiles.mapping import map_tiles
+    from memruntime.transfer.asynchronous import copy_async
+    from memruntime.transfer.handle import Transfer
 
 # Loaded at first use, to keep the import quick.
 _LAZY = {
@@ -61,11 +61,13 @@ _LAZY = {
     "PendingRun": "memruntime.kernels.graph.compiled",
     "Program": "memruntime.launch.program",
     "Requirements": "memruntime.kernels.protocol",
+    "Transfer": "memruntime.transfer.handle",
     "cast": "memruntime.kernels.ops.cast",
     "check_kernel": "memruntime.kernels.checker",
     "concat": "memruntime.kernels.ops.concat",
     "install": "memruntime.dropin.installation",
     "map_tiles": "memruntime.tiles.mapping",
+    "copy_async": "memruntime.transfer.asynchronous",
     "pack": "memruntime.kernels.ops.packing",
     "resize": "memruntime.kernels.ops.resize",
     "unpack": "memruntime.kernels.ops.packing",
@@ -125,7 +127,13 @@ __all__ = [
 ]
 
 
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version(__name__)
     if name not in _LAZY:
         raise AttributeError(f"module 'memruntime' has no attribute {name!r}")
     value = globals()[name] = getattr(importlib.import_module(_LAZY[name]), name)

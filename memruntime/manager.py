@@ -34,13 +34,14 @@ from memruntime.sizes import parse_size
 from memruntime.storage.runtime import Runtime, Traffic
 from memruntime.storage.shortage import host_array
 from memruntime.tensor import BufferView, Storage, Tensor, standalone_scope
-from memruntime.transfer import actions, asynchronous, copying
+from memruntime.transfer import actions, copying
 
 if TYPE_CHECKING:
     from memruntime.launch.program import Program
 
 _SPILL_SHARE = 0.75  # of the host memory that is available when the manager is made
 _PROGRAMS_HELD = 32
+_new = object.__new__
 
 
 class MemoryManager:
@@ -124,8 +125,11 @@ class MemoryManager:
             if name is not None:
                 tensor.storage.rename(name)
             return tensor
-        nbytes = layout.nbytes
-        return BufferView(Storage(allocator, nbytes, allocator.take(nbytes)), layout)
+        storage, tensor = _new(Storage), _new(BufferView)  # `__init__` would be a third of it all
+        storage.allocator, storage.nbytes, storage.replicas = allocator, layout.nbytes, None
+        storage.block = allocator.take(layout.nbytes)
+        tensor.storage, tensor.layout = storage, layout
+        return tensor
 
     def zeros(
         self,
@@ -141,15 +145,25 @@ class MemoryManager:
         return tensor
 
     def empty_like(
-        self, like: Any, dtype: DTypeLike | None = None, scope: str | None = None
+        self,
+        like: Any,
+        dtype: DTypeLike | None = None,
+        scope: str | None = None,
+        *,
+        name: str | None = None,
     ) -> Tensor:
         """A dense tensor with the shape of a tensor or an array, and by default all else of it."""
-        return self.empty(*_like(like, dtype, scope))
+        return self.empty(*_like(like, dtype, scope), name=name)
 
     def zeros_like(
-        self, like: Any, dtype: DTypeLike | None = None, scope: str | None = None
+        self,
+        like: Any,
+        dtype: DTypeLike | None = None,
+        scope: str | None = None,
+        *,
+        name: str | None = None,
     ) -> Tensor:
-        return self.zeros(*_like(like, dtype, scope))
+        return self.zeros(*_like(like, dtype, scope), name=name)
 
     def asarray(
         self,
@@ -229,6 +243,8 @@ class MemoryManager:
 
     def pin(self, array: Any) -> AbstractContextManager[Any]:
         """Page-locks the caller's own array for the length of a `with`, where that has a use."""
+        from memruntime.transfer import asynchronous
+
         return asynchronous.pinned(self._runtime, array)
 
     def compile(
@@ -350,7 +366,7 @@ def _like(like: Any, dtype: DTypeLike | None, scope: str | None) -> tuple[Shape,
 
 
 def _spill_cap(spill: Any) -> int | None:
-    if spill is None or isinstance(spill, bool | np.bool_):
+    if spill is None or (isinstance(spill, int | np.bool_) and spill in (0, 1)):
         return int(available_memory() * _SPILL_SHARE) if spill else None
     return parse_size(spill, available_memory(), "spill")
 

@@ -5,14 +5,11 @@ from __future__ import annotations
 import math
 import numbers
 import re
-from fractions import Fraction
 from typing import Any
 
 from memruntime.errors import ArgumentError, ArgumentTypeError
 
-_SIZE = re.compile(
-    r"\s*(\d{1,30}\.?\d{0,30}(?:e\d{1,2})?|\.\d{1,30})\s*(%|([kmgtp]?)(i?)b?)\s*", re.I
-)
+_SIZE = r"\s*(\d{1,30}\.?\d{0,30}(?:e\d{1,2})?|\.\d{1,30})\s*(%|([kmgtp]?)(i?)b?)\s*"
 
 
 def parse_size(size: Any, whole: int, what: str) -> int:
@@ -27,7 +24,9 @@ def parse_size(size: Any, whole: int, what: str) -> int:
         if not math.isfinite(number) or 0 < number < 1:
             raise ArgumentError(f"{what}={size} is no number of bytes; give {forms}")
         return int(number)
-    match = _SIZE.fullmatch(size)
+    from fractions import Fraction
+
+    match = re.fullmatch(_SIZE, size, re.I)
     if match is None or (match[4] and not match[3]):
         raise ArgumentError(f"{what}={size!r} is no size; give {forms}")
     amount = Fraction(match[1])

@@ -199,9 +199,11 @@ class Tensor(View):
         return self.transpose()
 
     def ravel(self) -> Tensor:
-        """The elements in one axis: a view where there can be one, and else a copy."""
+        """A buffer of the elements in one axis: a view where there can be one, and else a copy."""
         flat = self.layout.try_reshape((self.size,))
-        return self.copy(GLOBAL).reshape(-1) if flat is None else self._derive(flat)
+        if flat is None:
+            return self.copy(GLOBAL).reshape(-1)
+        return self._derive(flat) if flat.scope == GLOBAL else self._derive(flat).view(scope=GLOBAL)
 
     def view(
         self,
@@ -296,6 +298,9 @@ class Tensor(View):
 
     def __complex__(self) -> complex:
         return complex(self.item())
+
+    def __format__(self, specification: str) -> str:
+        return format(self.item(), specification) if specification else repr(self)
 
     def __eq__(self, other: object) -> bool:
         """One element compares by its value. Anything more is refused, and never a silent False."""

@@ -249,6 +249,8 @@ class Pool:
                 block.key = block.charged = block.length = length
                 block.name = None
             else:
+                if self.stranded and self.backing.may_move():  # before their room is given away
+                    self._restore()
                 block = Block(key, charged, length, _NO_SLAB, 0, size)
                 try:
                     if size:

@@ -9,7 +9,7 @@ from typing import Any
 
 import pyopencl as cl
 
-from memruntime.device import compiler, driver
+from memruntime.device import driver
 
 # Done here, since drivers disagree on how to quote an include path.
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
@@ -68,6 +68,8 @@ class Builtins:
 
     @driver.translated
     def _build(self, file: str, name: str, options: str) -> KernelStock:
+        from memruntime.device import compiler  # it is slow to import
+
         if (file, options) not in self._programs:
             source = _INCLUDE.sub(lambda name: _read(_HERE / name[1]), _read(Path(file)))
             self._programs[file, options] = compiler.build(

@@ -58,10 +58,9 @@ class DeviceSlab(Slab):
         for holder in list(holders or ()):
             holder.drop_handles()
 
-    def discard(self) -> Array | None:
-        """Drop the driver's objects. Returns the shared memory, whose users no driver counts."""
+    def discard(self) -> None:
+        """Drop the driver's objects, and any shared memory, whose users no driver counts."""
         self.recall_handles()
-        return None
 
 
 class HostSlab(DeviceSlab):
@@ -199,11 +198,10 @@ class BufferSlab(DeviceSlab):
         self._images[start, shape] = image
         return image
 
-    def discard(self) -> Array | None:
+    def discard(self) -> None:
         super().discard()
         self._forget()
-        host, self.host, self.buffer = self.host, None, None
-        return host
+        self.buffer = self.host = None
 
     def __del__(self) -> None:
         """Its pool went without releasing it."""

@@ -32,7 +32,10 @@ class Background:
         self._wait_until_ready = wait_until_ready
         self._work = Work(self._do, list(self._undone), threads + 1)
         self._finishing = threading.RLock()
-        if wait_until_ready is None:
+
+    def start(self) -> None:
+        """Call it once this is stored where an interrupted caller can find it."""
+        if self._wait_until_ready is None:
             self._work.start()
         elif inbox := _waiter():
             inbox.put(self._start_when_ready)

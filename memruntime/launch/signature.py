@@ -160,7 +160,7 @@ class Parameter:
             fitting = next((name for name in _IMAGE_SCOPES if scope in _IMAGE_SCOPES[name]), None)
             raise ScopeError(
                 f"{self.label} needs a tensor in {wanted}{' or '.join(map(repr, scopes))}, not "
-                f"{scope!r}; view its Storage in that scope, or declare the parameter as "
+                f"{scope!r}; use .view(scope=...), or declare the parameter as "
                 f"{fitting or 'a global pointer'}"
             )
 

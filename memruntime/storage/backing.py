@@ -30,10 +30,9 @@ class DeviceBacking:
         return self._device.memory.create(size, image)
 
     def release(self, slab: Any) -> None:
-        unused = slab.after == [] or self._runtime.drained
-        shared = slab.discard()
-        if not unused:
-            self._releases.hold(shared, self._account, slab.size)
+        if slab.after != [] and not self._runtime.drained:  # first, in case of an interrupt
+            self._releases.hold(slab.host, self._account, slab.size)
+        slab.discard()
 
     @driver.translated
     def collect(self, wait: bool) -> None:

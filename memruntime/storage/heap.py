@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from memruntime.allocators.blocks import Block, Key, Request, Source
-from memruntime.allocators.history import Recorder
 from memruntime.allocators.pool import Pool
 from memruntime.allocators.pooled import PooledPool
 from memruntime.device.images import ImageShape
@@ -22,6 +21,9 @@ from memruntime.storage.replicas import Replicas
 from memruntime.storage.runtime import Runtime
 from memruntime.storage.shortage import rescue
 from memruntime.storage.storage import Bytes, View
+
+if TYPE_CHECKING:
+    from memruntime.allocators.history import Recorder
 
 POOLS: dict[str, type[Pool]] = {"pooled": PooledPool, "naive": Pool}
 
@@ -54,7 +56,11 @@ class Heap:
         )
         self.debugger = Debugger(self.pool, runtime) if runtime.debug else None
         source: Source = self.debugger or self.pool
-        self.recorder = Recorder(source, self.pool, calling_line) if runtime.record else None
+        self.recorder: Recorder | None = None
+        if runtime.record:
+            from memruntime.allocators import history
+
+            self.recorder = history.Recorder(source, self.pool, calling_line)
         self.source = source = self.recorder or source
         self.take, self.give, self.detach = source.take, source.give, self.pool.detach
         # The most that a command takes where it can work in parts. A CPU's fits its cache.

@@ -59,8 +59,8 @@ class _PagesSlab(Slab):
     __slots__ = ("lock", "pages")
 
     def __init__(self, size: int) -> None:
-        super().__init__(size)
         self.lock: object = None
+        super().__init__(size)
         try:
             if sys.platform == "win32":
                 self.pages = _Pages(-1, size)
@@ -72,7 +72,7 @@ class _PagesSlab(Slab):
             self.pages.madvise(mmap.MADV_HUGEPAGE)  # type: ignore[attr-defined,unused-ignore]
 
     def __del__(self) -> None:
-        if self.lock is not None:
+        if getattr(self, "lock", None) is not None:
             self.pages.pinned_for = None
 
 
@@ -102,6 +102,7 @@ class HostPool:
 
     def __init__(self, device: Device, lock: threading.RLock, cap: int | None = None) -> None:
         self.pinned: Spans[Pinned] = Spans()
+        self.cap = cap
         self._device = device
         self._lock = lock  # always taken before the pool's own, even from a finaliser
         self._budget = None if cap is None else Budget(cap, lock)

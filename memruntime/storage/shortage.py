@@ -30,7 +30,7 @@ def rescue(runtime: Runtime, retry: Callable[[], Block], nbytes: int) -> Block:
             try:
                 again = step(runtime, nbytes)
             except OutOfMemoryError as error:
-                cause, again = f"{error}, so nothing more can spill", False
+                cause, again = _full_host(runtime, error), False
             try:
                 return retry()
             except OutOfMemoryError as error:
@@ -87,6 +87,11 @@ def _spill(runtime: Runtime, nbytes: int) -> bool:
     return not runtime.depth and runtime.unrecorded(evict)
 
 
+def _full_host(runtime: Runtime, error: OutOfMemoryError) -> str:
+    cap = format_bytes(runtime.spill.pool.cap or 0) if runtime.spill else ""
+    return f"nothing more can spill to the host, where spill= allows {cap} ({error})"
+
+
 def _drop_caches(runtime: Runtime, nbytes: int) -> bool:
     if not runtime.depth:
         runtime.settle_transfers(wait=True)
@@ -121,11 +126,13 @@ def _explain(runtime: Runtime, nbytes: int, cause: str) -> str:
     )
     limit = runtime.budget.limit
     bound = runtime.device.cl.global_mem_size if limit is None else limit
-    remedies = ", raise limit=" * (limit is not None) + ", pass spill=True" * (not runtime.spill)
+    remedies = ", raise limit=" * (limit is not None)
+    remedies += ", raise spill=" if runtime.spill else ", pass spill=True"
     return (
         f"cannot allocate {nbytes} bytes ({format_bytes(nbytes)}): {cause}. "
-        f"{live} is live in {len(held)} blocks, of which {fixed} is fixed in place and {own} is the "
-        f"library's own scratch and mirrors. {format_bytes(runtime.budget.reserved)} is reserved, of "
+        f"{live} is live in {len(held)} block{'s' * (len(held) != 1)}, of which {fixed} is "
+        f"fixed in place and {own} is the library's own scratch and mirrors. "
+        f"{format_bytes(runtime.budget.reserved)} is reserved, of "
         f"{'a device' if limit is None else 'a limit'} of {format_bytes(bound)}. "
         f"Largest holders: {largest or 'none'}. Release tensors{remedies} or work in smaller pieces"
     )

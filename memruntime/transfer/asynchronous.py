@@ -41,6 +41,7 @@ from memruntime.transfer.handle import Landing, Stage, Transfer
 from memruntime.transfer.rearranging import in_memory_order
 
 _MOST_STAGED = 8  # times the most scratch, for all the copies in flight
+_LARGEST_PART = 4  # chunks. Long copies bypass the cache, which the staged array outgrows
 _MOST_IN_FLIGHT = 64  # beyond these, nothing more is staged
 
 
@@ -126,7 +127,8 @@ class _Crossing:
             self.dense, self.gates = host_array(runtime, array.shape, view.layout.dtype, pooled), []
             self.stage.earlier, self.stage.staged_bytes = earlier, array.nbytes
             chunk, self.threads = link.chunk_and_threads(runtime, array.nbytes)
-            self.keys = pieces(array.shape, array.itemsize, chunk)
+            each = min(_LARGEST_PART * chunk, -(-array.nbytes // self.threads))
+            self.keys = pieces(array.shape, array.itemsize, max(chunk, each))
             self.stage.relay = None if inward else (array, self.dense)
 
     def begin(self, overlap: bool) -> None:
@@ -237,6 +239,7 @@ class _Crossing:
 
         wait = wait_until_ready if arrivals or stage.earlier else None
         stage.background = Background(step, list(range(len(keys))), self.threads, wait)
+        stage.background.start()
 
     def _staging_buffer(self) -> View | None:
         heap, layout = self.view.storage.allocator, self.view.layout
@@ -334,4 +337,5 @@ def _between_arrays(target: Array, source: Array) -> list[Stage]:
     for use, after in zip(stage.uses, conflicts, strict=True):
         in_flight.begin(use, after)
     stage.runtime.transfers.append(stage)
+    stage.background.start()
     return [stage]
