@@ -271,7 +271,17 @@ def test_buffers_move_the_same_bytes(queue, fast):
         seen = cla.to_device(queue, host).get()
         assert (seen.tobytes(), seen.strides) == (host.tobytes(), host.strides)
         assert type(seen) is np.ndarray and seen.flags.writeable
-    assert len(fast) >= 5  # a pinned result needs no staging
+    assert len(fast) >= 5
+
+
+def test_a_result_is_reused_and_needs_no_staging(queue, monkeypatch):
+    monkeypatch.setenv("MEMRUNTIME_PATHS", "gpu,eager")
+    with mr.install():
+        array = cla.to_device(queue, noise(9000))
+        monkeypatch.delattr(transfers.Link, "_staged")
+        assert len({array.get().base for _ in range(8)}) == 1
+        kept = array.get()
+        assert not array.fill(0).get().any() and (kept == noise(9000)).all()
 
 
 @pytest.mark.parametrize("shape", [(40, 33), (9, 7, 5), (4, 30, 11)])

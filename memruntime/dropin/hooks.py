@@ -147,7 +147,11 @@ def _pooled_result(installed: Installed, least: int, inner: Any) -> Any:
                     ary = link.result(self.shape, self.dtype)
                 else:
                     ary = link.result(self.shape[::-1], self.dtype).T
-                ary = ary if ary.strides == self.strides else None
+                if ary.strides == self.strides:
+                    ary, event = inner(self, queue, ary)
+                    event.wait()  # or it would hold the result for as long as the array holds it
+                    return ary, event
+                ary = None
         return inner(self, queue, ary, async_)
 
     return get

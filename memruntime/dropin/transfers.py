@@ -253,7 +253,10 @@ def bytes_of(host: Any, inward: bool) -> Array | None:
         view = memoryview(host)
         if view.readonly and not inward:
             return None
-        return np.frombuffer(view if view.c_contiguous else host.T, BYTE)
+        if not isinstance(host, np.ndarray):
+            return np.frombuffer(view, BYTE)
+        # Its base stays the array, by which pinned memory is known.
+        return np.ndarray(view.nbytes, BYTE, host if view.c_contiguous else host.T)
     except (TypeError, ValueError, BufferError, AttributeError):
         return None
 

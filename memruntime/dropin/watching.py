@@ -35,7 +35,6 @@ _KEEPERS = ("memruntime_life", "memruntime_whole", "memruntime_loan")
 _info: Any = cl.MemoryObjectHolder.get_info
 _WIDTH, _HEIGHT, _DEPTH = cl.image_info.WIDTH, cl.image_info.HEIGHT, cl.image_info.DEPTH
 _LAYERS, _TEXEL = cl.image_info.ARRAY_SIZE, cl.image_info.ELEMENT_SIZE
-_UNDER = cl.mem_info.ASSOCIATED_MEMOBJECT
 _OWN_MODULES = tuple(
     f"memruntime.{name}"
     for name in ("device.", "storage.", "transfer.", "launch.", "dropin.transfers")
@@ -202,8 +201,9 @@ def _image_init(inner: Any) -> Any:
             _refused(error, partial(inner, self, context, flags, format, described, *rest))
         if (keepers := _over.pop(id(described), None)) is not None:
             self.memruntime_whole = keepers
-        elif _observers and not _is_ours() and _info(self, _UNDER) is None:
-            announce(self, _new(Memory, (IMAGE, _image_bytes(self), context, None)), flags)
+        elif _observers and not _is_ours():
+            nbytes = _info(self, _SIZE) or _image_bytes(self)
+            announce(self, _new(Memory, (IMAGE, nbytes, context, None)), flags)
 
     return init
 
