@@ -52,7 +52,7 @@ def pytest_sessionfinish():
 
 def outcomes_of(way, arguments):
     prefix, paths = WAYS[way]
-    options = ["-q", "-p", "foreign", "-p", "no:cacheprovider", "--continue-on-collection-errors"]
+    options = ["-q", "-p", "foreign", "-p", "no:cacheprovider"]
     search = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
     with tempfile.TemporaryDirectory() as folder:
         saved = Path(folder, "outcomes")

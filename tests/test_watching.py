@@ -30,7 +30,7 @@ class Books(Observer):
 @pytest.fixture
 def queue():
     with mr.MemoryManager() as manager:
-        return cl.CommandQueue(manager.context)
+        yield cl.CommandQueue(manager.context)
 
 
 @pytest.fixture

@@ -241,7 +241,7 @@ def _filled_image(installed: Installed, least: int, inner: Any) -> Any:
             link = _filling_link(installed, context, flags, hostbuf)
             if link is not None and transfers.fills_exactly(hostbuf, format, shape, pitches):
                 image = inner(context, flags & ~_COPY_HOST_PTR, format, shape)
-                _driver._enqueue_write_image(link.queue, image, (0, 0, 0), shape, hostbuf)
+                _driver._enqueue_write_image(link.queue, image, (0, 0, 0), shape, hostbuf).wait()
                 image.memruntime_flags = flags
                 return image
         return inner(context, flags, format, shape, pitches, hostbuf, is_array, buffer)

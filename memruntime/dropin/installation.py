@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import os
 import threading
@@ -112,7 +113,8 @@ class _Installed(watching.Observer):
         self._unwatch = watching.watch(self)
         self._patches = hooks.hook(self)
         for queue in _existing(cl.CommandQueue):
-            with warnings.catch_warnings():  # one that has left its `with` block is still a queue
+            # It may have left its `with` block, or on Intel's runtime have outlived its context.
+            with warnings.catch_warnings(), contextlib.suppress(cl.Error):
                 warnings.simplefilter("ignore")
                 self.queue(queue)
         for context in _existing(cl.Context):

@@ -90,7 +90,7 @@ class Link:
         """A new buffer, which no queue knows of yet."""
         write = driver.write_buffer
         if not self.with_buffer(write, self.queue, buffer, host, 0, None, True):
-            write(self.queue, buffer, host)
+            write(self.queue, buffer, host).wait()
 
     def with_buffer(
         self, plain: Any, queue: Any, buffer: Any, host: Any, at: int, wait_for: Any, inward: bool
@@ -267,6 +267,7 @@ def _map_flags(inward: bool) -> Any:
 
 def _spanning(queue: Any, first: Any, last: Any) -> Any:
     """`last`, whose profile will say that it began when `first` did."""
+    last.wait()  # a blocking write may return as soon as the driver has copied the bytes
     if queue.properties & _PROFILING:
         with contextlib.suppress(cl.Error, KeyError):
             times = {name: first.get_profiling_info(name) for name in _EARLY}
