@@ -1,6 +1,7 @@
-"""The manual's examples run, its links resolve, and it leaves out no public name."""
+"""The manual's examples run, what it names exists, and it leaves out no public name."""
 
 import dataclasses
+import inspect
 import re
 import shlex
 import shutil
@@ -21,7 +22,9 @@ COMMAND = re.compile(r"^((?:MEMRUNTIME_\w+=\S+ )*)memruntime (.*)$", re.MULTILIN
 # What stands for each placeholder in a line of usage.
 EXAMPLES = {"D": "0", "N": "1", "S": "0", "NAME": "global", "[OPTIONS]": ""}
 
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+each_page = pytest.mark.parametrize(
+    "page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name
+)
 
 
 def read(page):
@@ -40,6 +43,14 @@ def blocks(page, language):
 
 def prose(page):
     return FENCE.sub("", read(page))
+
+
+def quoted(*pages):
+    return [text for page in pages for text in re.findall(r"`([^`]+)`", prose(page))]
+
+
+def quoted_words(*pages):
+    return set(re.findall(r"\w+", " ".join(quoted(*pages))))
 
 
 def anchors(page):
@@ -115,5 +126,30 @@ def test_api_page_has_every_public_name(manager):
     for kind in mr.MemoryManager, mr.Storage, mr.Tensor, mr.Stats:
         names.update(name for name in vars(kind) if not name.startswith("_"))
     names.update(field.name for field in dataclasses.fields(manager.traffic))
-    quoted = " ".join(re.findall(r"`([^`]+)`", prose(ROOT / "docs/api.md")))
-    assert names - set(re.findall(r"\w+", quoted)) == set()
+    assert names - quoted_words(ROOT / "docs/api.md") == set()
+
+
+def test_every_parameter_of_a_manager_and_a_launch_is_named(manager):
+    members = [each for name, each in vars(mr.MemoryManager).items() if name[0] != "_"]
+    launch = manager.compile("kernel void k() {}").k
+    functions = mr.MemoryManager, launch, mr.copy_async, *filter(inspect.isfunction, members)
+    names = {name for each in functions for name in inspect.signature(each).parameters}
+    assert names - {"self"} - quoted_words(*PAGES) == set()
+
+
+@each_page
+def test_named_source_files_exist(page):
+    for name in quoted(page):
+        if re.fullmatch(r"\w+/[\w/]+\.(py|cl)|tests/[\w/]+", name):
+            assert (ROOT / name).exists() or (ROOT / "memruntime" / name).exists(), name
+
+
+def test_architecture_page_has_exactly_the_packages():
+    packages = {f"{path.parent.name}/" for path in ROOT.glob("memruntime/*/__init__.py")}
+    named = {name for name in quoted(ROOT / "docs/architecture.md") if name.endswith("/")}
+    assert named - {"memruntime/"} == packages
+
+
+def test_changelog_starts_with_this_version():
+    version = re.search(r'^version = "(.*)"$', read(ROOT / "pyproject.toml"), re.MULTILINE)[1]
+    assert re.search(r"^## (.*)$", read(ROOT / "CHANGELOG.md"), re.MULTILINE)[1] == version
