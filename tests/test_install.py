@@ -1,5 +1,6 @@
 """`install()` and `memruntime run`: plain pyopencl gives what it gave, from a pool."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -112,14 +113,16 @@ def test_a_loop_over_several_sizes_settles(queue, installed):
     assert counts[-1] == counts[-2]
 
 
-@pytest.mark.parametrize("holder", ["part", "handle", "map"])
+@pytest.mark.parametrize("holder", ["part", "handle", "handle, released", "map"])
 def test_memory_that_is_still_held_is_not_reused(queue, installed, holder):
     array = cla.to_device(queue, noise(4096))
     held = {
         "part": lambda array: array.data[:],
         "handle": lambda array: cl.Buffer.from_int_ptr(array.data.int_ptr),
         "map": lambda array: array.map_to_host(),
-    }[holder](array)
+    }[holder.removesuffix(", released")](array)
+    if holder.endswith("released"):
+        array.data.release()
     del array
     cla.zeros(queue, 4096, "u1").get()
     seen = held if holder == "map" else cla.Array(queue, 4096, "u1", data=held).get()
@@ -147,6 +150,22 @@ def test_a_buffer_is_not_reused_under_another_queue(context, queue, second):
         del source
         cla.zeros(queue if other else cl.CommandQueue(context), host.shape, "u4").get()
         np.testing.assert_array_equal(target.get(other), host + 1)
+
+
+@pytest.mark.large
+def test_a_queue_that_is_collected_with_its_array_is_waited_for(context, queue, installed):
+    host = np.arange(MIB // 4, dtype="u4")
+    target, other = cla.empty(queue, host.shape, "u4"), cl.CommandQueue(context)
+    cycle = [cla.to_device(other, host)]
+    cycle.append(cycle)
+    slowly(other, target, cycle[0])
+    done = cl.enqueue_marker(other)
+    del cycle, other
+    gc.collect()
+    for _ in range(3):
+        cla.to_device(queue, 0 * host)
+    done.wait()
+    np.testing.assert_array_equal(target.get(), host + 1)
 
 
 def test_with_several_queues_buffers_are_still_reused(context, queue, installed):

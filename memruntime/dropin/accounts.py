@@ -15,10 +15,13 @@ import pyopencl as cl
 
 from memruntime.allocators.buffers import HEADROOM, LOOP_HEADROOM
 from memruntime.allocators.stats import Stats, format_bytes
+from memruntime.device import driver
 from memruntime.errors import OutOfMemoryError
 
 _GRACE_BYTES = 4 << 20
 _FAILURE = cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE
+_SHORTAGES = _FAILURE, cl.status_code.OUT_OF_HOST_MEMORY, cl.status_code.OUT_OF_RESOURCES
+_ErrorRecord: Any = cl._cl._ErrorRecord
 
 
 class DeviceMemoryError(OutOfMemoryError, cl.MemoryError):
@@ -28,8 +31,7 @@ class DeviceMemoryError(OutOfMemoryError, cl.MemoryError):
 
 
 def out_of_memory(routine: str, message: str) -> DeviceMemoryError:
-    driver: Any = cl._cl
-    return DeviceMemoryError(driver._ErrorRecord(routine, _FAILURE, message))
+    return DeviceMemoryError(_ErrorRecord(routine, _FAILURE, message))
 
 
 class Cache(Protocol):
@@ -117,17 +119,15 @@ class Account:
             )
 
 
-def retry_with_room(accounts: list[Account], retry: Callable[[], Any]) -> Any:
-    """After the driver has refused, with no idle memory in the way."""
+def retry_with_room(accounts: list[Account], error: cl.Error, retry: Callable[[], Any]) -> Any:
+    """Try again with no idle memory in the way, if the driver may have failed for lack of memory."""
+    if driver.code_of(error) not in _SHORTAGES or isinstance(error, DeviceMemoryError):
+        raise error
     for account in accounts:
         account.shrink(0)
     try:
         return retry()
-    except DeviceMemoryError:
-        raise
-    except cl.MemoryError as error:
+    except cl.MemoryError as again:
         live = format_bytes(sum(account.requested for account in accounts))
         message = f"the driver has no memory left, with {live} live. Release some, or work in "
-        raise out_of_memory(
-            getattr(error, "routine", "allocation"), message + "smaller pieces"
-        ) from error
+        raise out_of_memory(again.routine, message + "smaller pieces") from again

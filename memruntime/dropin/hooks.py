@@ -32,7 +32,7 @@ class Installed(Protocol):
 
     def context_made(self, context: Any) -> None: ...
 
-    def user_event_made(self, event: Any) -> None: ...
+    def user_event_made(self, context: Any) -> None: ...
 
 
 def hook(installed: Installed) -> Patches:
@@ -41,7 +41,7 @@ def hook(installed: Installed) -> Patches:
     for cls, told in ((cl.CommandQueue, installed.queue), (cl.Context, installed.context_made)):
         wrap(cls, "__init__", partial(_telling_of_self, told))
         wrap(cls, "from_int_ptr", partial(_telling_of_result, told))
-    wrap(cl.UserEvent, "__init__", partial(_telling_of_self, installed.user_event_made))
+    wrap(cl.UserEvent, "__init__", partial(_user_event, installed))
     wrap(cl.MemoryObjectHolder, "int_ptr", _noting_address)
     wrap(pyopencl.array.Array, "__init__", partial(_pooled_array, installed))
     wrap(pyopencl.array.Array, "_get", partial(_pooled_result, installed, least))
@@ -69,7 +69,7 @@ def _with_room(observer: watching.Observer, inner: Any) -> Any:
     def enqueue(*arguments: Any, **named: Any) -> Any:
         try:
             return inner(*arguments, **named)
-        except cl.MemoryError as error:
+        except cl.Error as error:
             return observer.refused(error, partial(inner, *arguments, **named))
 
     return enqueue
@@ -79,6 +79,14 @@ def _telling_of_self(told: Callable[[Any], object], inner: Any) -> Any:
     def init(self: Any, *arguments: Any, **named: Any) -> None:
         inner(self, *arguments, **named)
         told(self)
+
+    return init
+
+
+def _user_event(installed: Installed, inner: Any) -> Any:
+    def init(self: Any, context: Any) -> None:
+        inner(self, context)
+        installed.user_event_made(context)
 
     return init
 
@@ -122,7 +130,7 @@ def _pooled_array(installed: Installed, inner: Any) -> Any:
     ) -> None:
         pool = None
         if allocator is None and data is None:
-            allocator = pool = installed.pool(cq or _queue or _context)
+            allocator = pool = installed.pool((_queue or _context) if cq is None else cq)
         inner(
             self, cq, shape, dtype, order, allocator, data, offset, strides, events,
             _flags, _fast, _size, _context, _queue,

@@ -151,10 +151,10 @@ class _Installed(watching.Observer):
         account.images += nbytes
         return lambda: account.refund(nbytes, nbytes)
 
-    def refused(self, error: cl.MemoryError, retry: Callable[[], Any]) -> Any:
+    def refused(self, error: cl.Error, retry: Callable[[], Any]) -> Any:
         if not self.active:
             raise error
-        return retry_with_room(list(self.accounts.values()), retry)
+        return retry_with_room(list(self.accounts.values()), error, retry)
 
     def context_made(self, context: Any) -> None:
         """Not at `install()`: a program may fork before it starts OpenCL."""
@@ -163,9 +163,9 @@ class _Installed(watching.Observer):
             for device in context.devices:
                 embedded.name_the_processor(device)
 
-    def user_event_made(self, event: Any) -> None:
-        if queues := self._queues.get(event.context.int_ptr):
-            queues.gate()
+    def user_event_made(self, context: Any) -> None:
+        if pool := self.pool(context):
+            pool.queues.gate()
 
     def queue(self, queue: Any) -> Queue | None:
         known: Queue | None = getattr(queue, "memruntime_queue", None)

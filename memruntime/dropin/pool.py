@@ -10,12 +10,13 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections import OrderedDict, deque
+from functools import partial
 from typing import Any
 
 import pyopencl as cl
 
 from memruntime.allocators.buffers import REMEMBERED_SIZES
-from memruntime.dropin.accounts import Account
+from memruntime.dropin.accounts import Account, retry_with_room
 from memruntime.dropin.queues import Queues, unfinished
 from memruntime.host import forking
 
@@ -61,6 +62,10 @@ class Loan:
     pool: Pool
     reusable: bool  # not once it has been cut: NVIDIA crashes on sub-buffers that overlap
     shown: bool  # its address was read, so other code may have retained it
+
+    def released(self) -> None:
+        """The program's own reference is gone early, so the count would hide somebody else's."""
+        self.reusable &= not self.shown
 
     def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
         try:
@@ -119,7 +124,11 @@ class Pool:
 
     def _create(self, nbytes: int) -> _Cached:
         cached, account = _Cached(), self.account
-        cached.buffer = _plain_buffer(self.context, _READ_WRITE, nbytes)
+        try:
+            cached.buffer = _plain_buffer(self.context, _READ_WRITE, nbytes)
+        except cl.Error as error:
+            again = partial(_plain_buffer, self.context, _READ_WRITE, nbytes)
+            cached.buffer = retry_with_room([account], error, again)
         cached.nbytes, cached.address, self.queues.in_use = nbytes, 0, True
         if nbytes in self._evicted:
             with contextlib.suppress(ValueError):
@@ -140,12 +149,13 @@ class Pool:
                     self._waiting.append((self.queues.fence(), batch))
 
     def _collect(self) -> None:
+        if not self.queues.dropped_are_done():
+            return
         with contextlib.suppress(IndexError):
             while not unfinished((oldest := self._waiting.popleft())[0]):
                 for cached in oldest[1]:
                     self.idle.setdefault(cached.nbytes, []).append(cached)
             self._waiting.appendleft(oldest)
-        self.queues.review()
 
     def evict(self) -> bool:
         """The size that has been idle longest, or else what is still waiting."""

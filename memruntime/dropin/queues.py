@@ -86,13 +86,14 @@ class Queues:
             self._before.append(marker)
 
     def fence(self) -> list[cl.Event]:
-        """Events that end all work so far."""
-        return [queue.mark() for queue in list(self.known.values())] + self._retired
+        """Events that end all work so far on the queues that the program still has."""
+        return [queue.mark() for queue in list(self.known.values())]
 
-    def review(self) -> None:
-        """Go back to `ordered` if the other queues are gone."""
+    def dropped_are_done(self) -> bool:
+        """Whether no dropped queue has work left. With one other, it is then `ordered` again."""
         if self._retired:
             locked(self._lock, self._resume_order)
+        return not self._retired
 
     def _end_order(self) -> None:
         was_ordered, self.ordered = self.ordered, False

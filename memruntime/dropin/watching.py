@@ -57,8 +57,8 @@ class Observer:
     def moved(self, queue: cl.CommandQueue | Memory, direction: str, nbytes: int) -> None:
         pass
 
-    def refused(self, error: cl.MemoryError, retry: Callable[[], Any]) -> Any:
-        """The driver has refused an allocation. Raises, or gives what `retry()` does."""
+    def refused(self, error: cl.Error, retry: Callable[[], Any]) -> Any:
+        """The driver has failed an allocation. Raises, or gives what `retry()` does."""
         raise error
 
 
@@ -145,11 +145,11 @@ def observers() -> list[Observer]:
     return _observers
 
 
-def _refused(error: cl.MemoryError, retry: Callable[[], Any]) -> Any:
+def _refused(error: cl.Error, retry: Callable[[], Any]) -> Any:
     for observer in () if _is_ours() else _observers:
         try:
             return observer.refused(error, retry)
-        except cl.MemoryError as again:
+        except cl.Error as again:
             error = again
     raise error
 
@@ -182,7 +182,7 @@ def _buffer_init(inner: Any) -> Any:
     ) -> None:
         try:
             inner(self, context, flags, size, hostbuf, **more)
-        except cl.MemoryError as error:
+        except cl.Error as error:
             _refused(error, partial(inner, self, context, flags, size, hostbuf, **more))
         if not _is_ours():
             nbytes = size if size and type(size) is int else _info(self, _SIZE)
@@ -197,7 +197,7 @@ def _image_init(inner: Any) -> Any:
     def init(self: Any, context: Any, flags: int, format: Any, described: Any, *rest: Any) -> None:
         try:
             inner(self, context, flags, format, described, *rest)
-        except cl.MemoryError as error:
+        except cl.Error as error:
             _refused(error, partial(inner, self, context, flags, format, described, *rest))
         if (keepers := _over.pop(id(described), None)) is not None:
             self.memruntime_whole = keepers
@@ -229,7 +229,7 @@ def _svm_init(inner: Any) -> Any:
     def init(self: Any, *arguments: Any, **named: Any) -> None:
         try:
             inner(self, *arguments, **named)
-        except cl.MemoryError as error:
+        except cl.Error as error:
             _refused(error, partial(inner, self, *arguments, **named))
         if _observers and not _is_ours():
             announce(self, Memory(SVM, self.size, arguments[0] if arguments else named["context"]))
@@ -252,7 +252,7 @@ def _allocating(kind: str) -> Callable[[Any], Any]:
         def allocate(self: Any, *arguments: Any, **named: Any) -> Any:
             try:
                 made = inner(self, *arguments, **named)
-            except cl.MemoryError as error:
+            except cl.Error as error:
                 made = _refused(error, partial(inner, self, *arguments, **named))
             if made is None or not _observers:
                 return made
@@ -274,6 +274,8 @@ def _allocating(kind: str) -> Callable[[Any], Any]:
 def _ending(inner: Any) -> Any:
     def release(self: Any, *arguments: Any, **named: Any) -> Any:
         result = inner(self, *arguments, **named)
+        if loan := self.__dict__.get("memruntime_loan"):
+            loan.released()
         for name in _KEEPERS:
             self.__dict__.pop(name, None)
         return result

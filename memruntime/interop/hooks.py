@@ -5,9 +5,7 @@ It is put in place when the first buffer is handed out, and not at import.
 
 from __future__ import annotations
 
-import ctypes
 import functools
-import sys
 from typing import Any
 
 import pyopencl as cl
@@ -18,8 +16,7 @@ from memruntime.interop.leases import Lease
 from memruntime.interop.patches import Patches
 from memruntime.locking import locked
 
-_QUEUE = int(cl.event_info.COMMAND_QUEUE)
-_POINTER_BYTES = ctypes.c_size_t(ctypes.sizeof(ctypes.c_void_p))
+_QUEUE = cl.event_info.COMMAND_QUEUE
 
 
 @functools.cache
@@ -70,30 +67,11 @@ def hook_arrays() -> None:
 
 
 def _adding_event(inner: Any) -> Any:
-    # pyopencl would make a queue object, and releasing one flushes it, which is slow on NVIDIA.
-    try:
-        get_info = ctypes.PyDLL(
-            "OpenCL.dll" if sys.platform == "win32" else cl._cl.__file__
-        ).clGetEventInfo
-    except (OSError, AttributeError):
-        get_info = None
-
     def add_event(self: Any, evt: Any) -> None:
         inner(self, evt)
         lease = getattr(self.base_data, "memruntime_lease", None)
-        if lease is None or isinstance(evt, cl.UserEvent):
-            return
-        if get_info is not None:
-            found = ctypes.c_void_p()
-            get_info(
-                ctypes.c_void_p(evt.int_ptr), _QUEUE, _POINTER_BYTES, ctypes.byref(found), None
-            )
-            if (
-                found.value == lease.storage.allocator.device.queue.int_ptr
-                or found.value in lease.queues
-            ):
-                return
-        lease.use_on(evt.command_queue)
+        if lease is not None and not isinstance(evt, cl.UserEvent):
+            lease.use_on(evt.get_info(_QUEUE))
 
     return add_event
 
