@@ -2,19 +2,23 @@
 
 import dataclasses
 import json
+import types
 
 import numpy as np
 import pytest
 from click.testing import CliRunner
 
 import memruntime as mr
-from memruntime.tools.bench import catalog, peers, targets, workbench
-from memruntime.tools.bench.loads import GIB, vector
+from memruntime.allocators.traces import read_trace
+from memruntime.tools.bench import catalog, peers, targets, waste, workbench
+from memruntime.tools.bench.loads import GIB, size_label, vector
 from memruntime.tools.bench.rows import Contest, Row, Way
 from memruntime.tools.cli import main
 
-QUICK = ("--max-size", "16KiB", "--seconds", "0")
+CAP = 16384
+QUICK = ("--max-size", str(CAP), "--seconds", "0")
 NAMES = [row.name for row in catalog.ROWS]
+WHOLE = ("--max-size", "16GiB")
 SMALL_ROW = "upload/buffer/64B"
 
 
@@ -61,9 +65,13 @@ def test_every_row_runs_and_is_right(numpy_peer):
     rows = rows_of(result)
     assert {name: row["reason"] for name, row in rows.items() if row["status"] != "ok"} == {}
     assert result.exit_code == 0
-    assert list(rows) == NAMES
-    for row in rows.values():
+    assert list(rows) == [row.name for row in catalog.within_size(catalog.ROWS, CAP)]
+    for name, row in rows.items():
         assert not row["failed_peers"]
+        if name.startswith("waste/"):
+            assert min(row["waste"]["ours"], row["waste"]["pyopencl"]) >= 1
+            continue
+        assert bool(row["plain_way"]) == bool(row["best_peer"]) == ("pyopencl" in row["ways"])
         assert row["ways"]["ours"]["samples"] >= 3
         assert ("par" in row["targets"]) == ("pyopencl" in row["ways"])
     assert set(rows[SMALL_ROW]["ways"]) == {"ours", "pyopencl", "limit", "numpy"}
@@ -71,7 +79,7 @@ def test_every_row_runs_and_is_right(numpy_peer):
 
 def test_the_rows_of_a_discrete_gpu_run(monkeypatch):
     monkeypatch.setenv("MEMRUNTIME_PATHS", "gpu")
-    result = bench("--only", "load/buffer", "--only", "pinned")
+    result = bench("--only", "load/buffer", "--only", "pin", "--only", "spill/")
     assert result.exit_code == 0, result.output
 
 
@@ -102,7 +110,7 @@ def test_finished_rows_survive_a_later_one(monkeypatch, error, listed):
         print("noise")
         raise error
 
-    first, last = catalog.ROWS[:2]
+    first, last = catalog.select_rows(["view/"])[:2]
     monkeypatch.setattr(catalog, "ROWS", [first, Row("broken", build, vector(64)), last])
     result = bench("--json")
     assert result.exit_code == 1
@@ -135,11 +143,156 @@ def test_rows_that_the_device_cannot_run_say_why(monkeypatch):
     assert "huge: skipped: the device's largest allocation is" in result.stdout
 
 
-def test_a_shrunk_row_is_not_held_to_its_own_target():
-    rows = rows_of(bench("--json", "--only", "alloc/block"))
-    assert list(rows["alloc/block/64B"]["targets"]) == ["within 3x of pyopencl", "par"]
-    assert list(rows["alloc/block/256MiB"]["targets"]) == ["par"]
-    assert rows["alloc/block/256MiB"]["shrunk"]
+def test_a_shrunk_row_is_named_after_what_it_ran_and_has_no_target_of_its_own():
+    rows = rows_of(bench("--json", "--only", "roundtrip/texture/rgba", "--only", "alloc/block"))
+    assert list(rows) == [
+        "alloc/block/16KiB",
+        "roundtrip/texture/rgba-f32/4KiB",
+        "roundtrip/texture/rgba-f32/16KiB",
+    ]
+    assert [row["shrunk"] for row in rows.values()] == [True, False, True]
+    assert list(rows["alloc/block/16KiB"]["targets"]) == ["par"]
+
+
+@pytest.mark.parametrize("cap", [4096, 1 << 20, 1 << 26])
+def test_no_name_outlasts_its_size(cap):
+    rows = catalog.within_size(catalog.ROWS, cap)
+    assert len({row.name for row in rows}) == len(rows)
+    for row in rows:
+        assert row.load.nbytes <= cap
+        if row.shrunk:
+            assert row.name.endswith(f"/{size_label(row.load.nbytes)}")
+            assert row.name.count("iB") <= 1
+
+
+def test_the_fastest_way_is_the_peer_and_our_own_ways_are_none(monkeypatch, numpy_peer):
+    def taking(seconds):
+        return Way(lambda: np.ones(1), own_clock=lambda _: seconds)
+
+    def build(bench, load):
+        plain, own = {"slow": taking(8), "quick": taking(4)}, {"ours too": taking(1)}
+        return Contest(np.ones(1), taking(2), plain, peer=lambda _: taking(3), own=own)
+
+    numpy_peer()
+    goals = [targets.faster(2, against=name) for name in ("quick", targets.BEST, "ours too")]
+    monkeypatch.setattr(catalog, "ROWS", [Row("race", build, vector(64), tuple(goals))])
+    row = rows_of(bench("--json"))["race"]
+    assert (row["plain_way"], row["speedup"], row["best_peer"]) == ("quick", 2, "numpy")
+    assert list(row["targets"].values()) == [True, False, False, True]
+    assert "| quick | 2.00x | 1.50x numpy |" in bench("--markdown").stdout
+
+
+@pytest.fixture
+def trace(tmp_path):
+    """4 MiB twice, and then 5 MiB once those are free."""
+    path, sizes = tmp_path / "mine.csv", (4 << 20, 4 << 20, 5 << 20)
+    path.write_text("id,lower,upper,size\na,0,2,{}\nb,1,2,{}\nc,2,3,{}\n".format(*sizes))
+    return path
+
+
+def test_a_named_trace_is_measured_as_it_is_and_larger(trace):
+    rows = rows_of(bench("--json", *WHOLE, "--only", SMALL_ROW, "--trace", str(trace)))
+    assert list(rows) == [SMALL_ROW, "waste/mine/8MiB", "waste/mine/128MiB"]
+    row = rows["waste/mine/8MiB"]
+    assert 1 <= row["waste"]["ours"] <= 13 / 8
+    assert row["waste"]["pyopencl"] == pytest.approx(12 / 8)  # where 4 and 5 share a bin of 6
+    assert row["plain_way"] == "1 bin bits"
+
+
+def test_each_cuda_allocator_answers_from_its_own_process(trace, tmp_path, monkeypatch, manager):
+    (tmp_path / "torch.py").write_text(FAKE_TORCH)
+    (tmp_path / "cupy.py").write_text("raise ImportError('no CUDA')")
+    monkeypatch.syspath_prepend(tmp_path)
+    table = workbench.Workbench(manager, with_peers=False)
+    table.kind = targets.DISCRETE_GPU
+    table.peers = [types.SimpleNamespace(name=name) for name in ("torch", "cupy")]
+    with table.row_end, table.run_end:
+        found = waste.measure(lambda: read_trace(trace), table, vector(8 << 20))
+    assert {name: ratio for name, ratio in found.ratios.items() if "torch" in name} == {
+        "torch": 3,
+        "torch expandable_segments": 1,
+        "torch cudaMallocAsync": 2,
+    }
+    assert found.failed_peers == {"cupy": "ImportError: no CUDA"}
+
+
+FAKE_TORCH = """
+import os, types
+setting = os.environ["PYTORCH_CUDA_ALLOC_CONF"].split(":")[1]
+factor = {"True": 1, "cudaMallocAsync": 2, "native": 3}[setting]
+uint8, live, peaks = None, {}, []
+class empty:
+    def __init__(self, size, dtype, device):
+        live[id(self)] = size
+        peaks.append(sum(live.values()))
+    def __del__(self):
+        del live[id(self)]
+cuda = types.SimpleNamespace(
+    synchronize=int, empty_cache=int, reset_peak_memory_stats=peaks.clear,
+    max_memory_reserved=lambda: factor * max(peaks),
+)
+"""
+
+PAGE = f"""Before.
+<!-- bench:rows -->
+| row | cause |
+| --- | --- |
+| `{SMALL_ROW}` | Its `cause` |
+<!-- /bench -->
+Between.
+<!-- bench:waste -->
+<!-- /bench -->
+<!-- bench:machines -->
+<!-- /bench -->
+<!-- bench:all -->
+stale
+<!-- /bench -->
+After.
+"""
+
+
+@pytest.fixture
+def saved(tmp_path):
+    path = str(tmp_path / "saved.json")
+    return path, bench(
+        "--only", SMALL_ROW, "--only", "waste/churn", "--markdown", "-o", path
+    ).stdout
+
+
+def test_saved_results_fill_a_page_and_keep_its_own_words(saved, tmp_path):
+    (path, shown), page = saved, tmp_path / "page.md"
+    assert bench("--load", path, "--markdown").stdout == shown
+    page.write_text(PAGE)
+    texts = []
+    for _ in range(2):
+        assert bench("--load", path, "--load", path, "--fill", str(page)).exit_code == 0
+        texts.append(page.read_text())
+    assert texts[0] == texts[1]
+    lines = texts[0].splitlines()
+    assert texts[0].count(shown) == 2
+    assert {"Before.", "Between.", "After."} <= set(lines)
+    assert "stale" not in lines
+    (line,) = (line for line in lines if line.startswith(f"| `{SMALL_ROW}`"))
+    assert line.count("x enqueue_copy") == 2
+    assert line.endswith("| Its `cause` |")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("No markers.", "nothing to fill"),
+        (PAGE.replace("64B", "65B"), "no row upload/buffer/65B"),
+        (PAGE.replace("bench:all", "bench:some"), "no block 'some'"),
+    ],
+)
+def test_no_page_changes_if_one_cannot_be_filled(saved, tmp_path, text, message):
+    good, bad = tmp_path / "good.md", tmp_path / "bad.md"
+    good.write_text(PAGE)
+    bad.write_text(text)
+    result = bench("--load", saved[0], "--fill", str(good), "--fill", str(bad))
+    assert result.exit_code == 1
+    assert message in result.stderr
+    assert (good.read_text(), bad.read_text()) == (PAGE, text)
 
 
 @pytest.mark.parametrize(
@@ -153,8 +306,10 @@ def test_a_shrunk_row_is_not_held_to_its_own_target():
         (targets.faster(2), 1, 1.9, False),
         (targets.within(1.2), 1.1, 1, True),
         (targets.within(1.2), 1.3, 1, False),
-        (targets.gpu_rate(45), 1 / 46, 1, True),
-        (targets.gpu_rate(45), 1 / 44, 1, False),
+        (targets.share_of_limit(95), 1.05, 1, True),
+        (targets.share_of_limit(95), 1.06, 1, False),
+        (targets.near(1.2, 1), 2.9e-6, 2e-6, True),
+        (targets.near(1.2, 1), 3.1e-6, 2e-6, False),
         (targets.faster(2, against="cupy"), 1, 1, None),
     ],
 )
@@ -165,22 +320,22 @@ def test_targets(target, ours, other, met):
 
 
 def test_names_are_unique_and_chosen_by_part_or_glob():
-    assert bench("--list").stdout.split() == NAMES
+    assert bench("--list", *WHOLE).stdout.split() == NAMES
     assert len(set(NAMES)) == len(NAMES)
-    chosen = bench("--list", "--json", "--only", "*load/buffer/1gib", "--only", "live/copy")
+    chosen = bench("--list", "--json", *WHOLE, "--only", "*load/buffer/1mib", "--only", "among")
     assert json.loads(chosen.stdout) == [
-        "upload/buffer/1GiB",
-        "download/buffer/1GiB",
-        "live/copy/5000",
+        "upload/buffer/1MiB",
+        "download/buffer/1MiB",
+        "launch/among/5000-live",
     ]
 
 
 def test_tables_are_whole_and_json_can_be_saved_beside_them(tmp_path):
-    path, name = tmp_path / "bench.json", "copy/texture-to-texture/rgba-f32/4KiB"
+    path, name = tmp_path / "bench.json", "copy/buffer-to-texture/rgba-f32/4KiB"
     (line,) = (line for line in bench("--only", name).stdout.splitlines() if name in line)
     assert line.split()[-1] in ("yes", "NO")
     lines = bench("--only", name, "--markdown", "-o", str(path)).stdout.splitlines()
-    assert [line.count("|") for line in lines if line.startswith("|")] == [10] * 3
+    assert [line.count("|") for line in lines if line.startswith("|")] == [12] * 3
     assert json.loads(path.read_text())["rows"][0]["name"] == name
 
 
@@ -192,6 +347,10 @@ def test_tables_are_whole_and_json_can_be_saved_beside_them(tmp_path):
         (["--max-size", "large"], "such as 16MiB"),
         (["--seconds", "nan"], "finite"),
         (["--json", "--markdown"], "--json or --markdown"),
+        (["--fill", "page.md"], "then give --load"),
+        (["--load", "missing.json"], "missing.json: cannot read"),
+        (["--load", __file__], "not what `memruntime bench --json` writes"),
+        (["--trace", "missing.csv"], "missing.csv: cannot read"),
         (["--device", "nonsense"], "matches no device"),
         (["-o", "no/such/folder.json"], "Could not open file"),
     ],

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -11,14 +11,15 @@ import numpy as np
 
 from memruntime.layout.dtypes import Array
 from memruntime.tensor import Storage, Tensor
-from memruntime.tools.bench.loads import KIB, MIB, RGB_4K, TEXTURE, Load, rgba, vector
+from memruntime.tools.bench.loads import KIB, MIB, TEXTURE, Load, rgba, vector
 from memruntime.tools.bench.peers import CUPY, Peer
 from memruntime.tools.bench.plain import cl, image_format
 from memruntime.tools.bench.rows import Contest, Row, Way, family
-from memruntime.tools.bench.targets import DISCRETE_GPU, FLAT, PYOPENCL, faster, within
+from memruntime.tools.bench.targets import DISCRETE_GPU, FLAT, PYOPENCL, at_most, faster, within
 from memruntime.tools.bench.workbench import Workbench, unseen_shapes
 
 _PROOF = Load("", (16,))  # what is written to new memory, to show that it is usable
+_POOL = "MemoryPool"
 _FEW_BLOCKS = 10
 _CHURN_STEPS = 50_021
 
@@ -31,27 +32,15 @@ def _proving(run: Callable[[], Tensor], proof: Array) -> Way:
     return Way(run, lambda tensor: _stored(tensor.storage, proof))
 
 
-def block(bench: Workbench, load: Load) -> Contest:
-    alloc, allocate, nbytes = (
-        bench.manager.allocator().alloc,
-        bench.plain.pool.allocate,
-        load.nbytes,
-    )
-    proof = bench.data(_PROOF)
+def block(kind: str, bench: Workbench, load: Load) -> Contest:
+    alloc, nbytes, proof = bench.manager.allocator(kind).alloc, load.nbytes, bench.data(_PROOF)
+    name, allocate = _POOL, bench.plain.pool.allocate
+    if kind == "naive":
+        name, allocate = "ImmediateAllocator", cl.tools.ImmediateAllocator(bench.queue)
     return Contest(
         proof,
         Way(lambda: alloc(nbytes), lambda storage: _stored(storage, proof)),
-        Way(lambda: allocate(nbytes), None),
-    )
-
-
-def naive_block(bench: Workbench, load: Load) -> Contest:
-    alloc, nbytes, proof = bench.manager.allocator("naive").alloc, load.nbytes, bench.data(_PROOF)
-    allocate = cl.tools.ImmediateAllocator(bench.queue)
-    return Contest(
-        proof,
-        Way(lambda: alloc(nbytes), lambda storage: _stored(storage, proof)),
-        Way(lambda: allocate(nbytes), None),
+        {name: Way(lambda: allocate(nbytes), None)},
     )
 
 
@@ -66,7 +55,7 @@ def drop_in(bench: Workbench, load: Load) -> Contest:
     def way(allocator: Any) -> Way:
         return Way(lambda: empty(queue, host.shape, host.dtype, allocator=allocator), filled)
 
-    return Contest(host, way(bench.manager.allocator()), way(bench.plain.pool))
+    return Contest(host, way(bench.manager.allocator()), {_POOL: way(bench.plain.pool)})
 
 
 def _plain_empty(bench: Workbench, load: Load) -> Callable[[Any], Any]:
@@ -75,6 +64,10 @@ def _plain_empty(bench: Workbench, load: Load) -> Callable[[Any], Any]:
         return lambda shape: cl.array.empty(queue, shape, dtype, allocator=pool)
     format, flags = image_format(True, dtype), cl.mem_flags.READ_WRITE
     return lambda shape: cl.create_image(context, flags, format, shape[1::-1])
+
+
+def _plain_name(load: Load) -> str:
+    return "create_image" if load.is_texture else "array.empty"
 
 
 def empty(bench: Workbench, load: Load) -> Contest:
@@ -88,7 +81,7 @@ def empty(bench: Workbench, load: Load) -> Contest:
     return Contest(
         proof,
         _proving(lambda: make(shape, dtype, scope), proof),
-        Way(lambda: plain_make(shape), None),
+        {_plain_name(load): Way(lambda: plain_make(shape), None)},
         peer=None if load.is_texture else peer_way,
     )
 
@@ -99,7 +92,7 @@ def empty_unseen(bench: Workbench, load: Load) -> Contest:
     return Contest(
         proof,
         _proving(lambda: make(next_shape(), dtype, scope), proof),
-        Way(lambda: plain_make(next_shape()), None),
+        {_plain_name(load): Way(lambda: plain_make(next_shape()), None)},
         batch=64,
     )
 
@@ -122,10 +115,9 @@ def _churn(allocate: Callable[[int], Any], count: int) -> Callable[[], list[Any]
 
 def among_live_blocks(bench: Workbench, load: Load) -> Contest:
     count, proofs = load.shape[0], bench.data(_PROOF.with_shape((_FEW_BLOCKS, *_PROOF.shape)))
-    # Deferred, since only the warm pool is timed and a GPU is slow to back so many buffers.
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Memory pools expect non-deferred")
-        pool = cl.tools.MemoryPool(cl.tools.DeferredAllocator(bench.plain.context))
+    pool = (
+        bench.plain.deferred_pool()
+    )  # only the warm pool is timed, and a GPU is slow to back so many
 
     def read(live: list[Storage]) -> Array:
         views = list(map(_stored, live, proofs))
@@ -134,25 +126,23 @@ def among_live_blocks(bench: Workbench, load: Load) -> Contest:
     return Contest(
         proofs,
         Way(_churn(bench.manager.allocator().alloc, count), read),
-        Way(_churn(pool.allocate, count), None),
+        {_POOL: Way(_churn(pool.allocate, count), None)},
         Way(_churn(bench.second_manager().allocator().alloc, _FEW_BLOCKS), None),
     )
 
 
-_BARE = (within(3, PYOPENCL),)
 _EMPTY = (faster(10), faster(2, DISCRETE_GPU, CUPY))
 
 ROWS = [
-    *(
-        Row(f"alloc/block/{load.label}", block, load, _BARE)
-        for load in map(vector, (64, MIB, 256 * MIB))
+    Row(
+        "alloc/block/1MiB", functools.partial(block, "pooled"), vector(MIB), (within(3, PYOPENCL),)
     ),
-    Row("alloc/naive/1MiB", naive_block, vector(MIB)),
+    Row("alloc/naive/1MiB", functools.partial(block, "naive"), vector(MIB)),
     Row("alloc/pyopencl-array/4KiB", drop_in, vector(4 * KIB)),
     *family(
         "empty",
         empty,
-        {vector(4 * KIB): _EMPTY, vector(64 * MIB): _EMPTY, rgba(4 * KIB): (), RGB_4K: ()},
+        {vector(4 * KIB): _EMPTY, vector(64 * MIB): _EMPTY, rgba(4 * KIB): ()},
     ),
     *family(
         "empty",
@@ -163,7 +153,9 @@ ROWS = [
         },
     ),
     *(
-        Row(f"live/alloc/{count}", among_live_blocks, Load("", (count, 64), "uint8"), (FLAT,))
-        for count in (_FEW_BLOCKS, 1000, 100_000)
+        Row(
+            f"alloc/changing/{count}-live", among_live_blocks, Load("", (count, 64), "uint8"), goals
+        )
+        for count, goals in ((1000, (at_most(0.004),)), (100_000, (FLAT,)))
     ),
 ]

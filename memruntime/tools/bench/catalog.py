@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
@@ -14,18 +16,22 @@ from memruntime.tools.bench import (
     graphs,
     launches,
     operators,
+    overlap,
     startup,
     strided,
     tiles,
     transfers,
     views,
+    waste,
 )
+from memruntime.tools.bench.loads import size_label
 from memruntime.tools.bench.rows import Row
 
 _JOBS = (
     allocation,
     views,
     transfers,
+    overlap,
     copies,
     strided,
     fills,
@@ -35,6 +41,7 @@ _JOBS = (
     graphs,
     tiles,
     startup,
+    waste,
 )
 ROWS: list[Row] = [row for job in _JOBS for row in job.ROWS]
 
@@ -45,6 +52,20 @@ def select_rows(patterns: Sequence[str]) -> list[Row]:
         if not any(_matches(row.name, pattern) for row in ROWS):
             raise ArgumentError(f"no row matches {pattern!r}; see `memruntime bench --list`")
     return [row for row in ROWS if any(_matches(row.name, p) for p in patterns or ["*"])]
+
+
+def within_size(rows: Sequence[Row], cap: int) -> list[Row]:
+    """A larger row is shrunk, renamed and freed of its targets, or dropped if that name is taken."""
+    taken, kept = {row.name for row in rows if row.load.nbytes <= cap}, []
+    for row in rows:
+        load = row.load.within(cap)
+        name = re.sub(r"/[^/]*\d[^/]*$", "", row.name) + f"/{size_label(load.nbytes)}"
+        if load == row.load:
+            kept.append(row)
+        elif name not in taken:
+            taken.add(name)
+            kept.append(dataclasses.replace(row, name=name, load=load, targets=(), shrunk=True))
+    return kept
 
 
 def _matches(name: str, pattern: str) -> bool:

@@ -9,6 +9,7 @@ import re
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import IO, Any
 
 import click
@@ -19,8 +20,8 @@ from memruntime.device.discovery import describe
 from memruntime.host.workers import usable_threads
 from memruntime.manager import MemoryManager
 from memruntime.tools import console
-from memruntime.tools.bench import report
-from memruntime.tools.bench.catalog import select_rows
+from memruntime.tools.bench import pages, report, waste
+from memruntime.tools.bench.catalog import select_rows, within_size
 from memruntime.tools.bench.loads import GIB, KIB, MIB, SMALLEST_CAP, size_label
 from memruntime.tools.bench.rows import Row
 from memruntime.tools.bench.runner import Result, run_row
@@ -47,7 +48,7 @@ def _parse_size(context: click.Context, parameter: click.Parameter, text: str) -
 @click.option("--list", "list_only", is_flag=True, help="Name the rows and run nothing.")
 @click.option(
     "--max-size",
-    default="1GiB",
+    default="16GiB",
     show_default=True,
     callback=_parse_size,
     metavar="SIZE",
@@ -61,6 +62,14 @@ def _parse_size(context: click.Context, parameter: click.Parameter, text: str) -
     help="Time each row for about this long. Slow rows go on until they have a few samples.",
 )
 @click.option("--no-peers", is_flag=True, help="Leave PyTorch and CuPy out.")
+@click.option(
+    "--trace",
+    "traces",
+    multiple=True,
+    type=console.PATH,
+    metavar="TRACE.csv",
+    help="Also measure each allocator's waste on this trace. May be repeated.",
+)
 @console.json_option
 @click.option("--markdown", is_flag=True, help="Print the table as Markdown.")
 @click.option(
@@ -70,6 +79,21 @@ def _parse_size(context: click.Context, parameter: click.Parameter, text: str) -
     metavar="FILE.json",
     help="Also write the JSON here.",
 )
+@click.option(
+    "--load",
+    "saved",
+    multiple=True,
+    type=console.PATH,
+    metavar="FILE.json",
+    help="Show these saved results, and run nothing. May be repeated.",
+)
+@click.option(
+    "--fill",
+    multiple=True,
+    type=console.PATH,
+    metavar="PAGE.md",
+    help="Write the loaded results into the marked blocks of this page. May be repeated.",
+)
 def command(
     device: str | None,
     only: tuple[str, ...],
@@ -77,9 +101,12 @@ def command(
     max_size: int,
     seconds: float,
     no_peers: bool,
+    traces: tuple[Path, ...],
     as_json: bool,
     markdown: bool,
     output: IO[str] | None,
+    saved: tuple[Path, ...],
+    fill: tuple[Path, ...],
 ) -> None:
     """Time every operation beside plain pyopencl, PyTorch and CuPy.
 
@@ -90,9 +117,19 @@ def command(
         raise click.BadParameter("must be a finite number, 0 or more", param_hint="--seconds")
     if as_json and markdown:
         raise click.UsageError("give --json or --markdown; with --output you get both")
-    rows = select_rows(only)
+    if (fill and not saved) or (saved and (as_json or output)):
+        raise click.UsageError("save results with -o FILE.json, and then give --load FILE.json")
+    named = [row for path in traces for row in waste.rows_of_file(path)]
+    rows = within_size([*select_rows(only), *named], max_size)
+    show = report.show_markdown if markdown else report.show_table
     if list_only:
         _list(rows, as_json)
+        return
+    if saved:
+        runs = [report.load(path) for path in saved]
+        pages.fill(fill, runs)
+        for run in () if fill else runs:
+            show(run)
         return
     results: list[Result] = []
     with MemoryManager(device) as manager, contextlib.ExitStack() as at_end:
@@ -102,10 +139,8 @@ def command(
             setting = _setting(bench, max_size, seconds)
             writers = [at_end.enter_context(report.json_writer(s, setting)) for s in streams]
         if not as_json:
-            at_end.callback(
-                report.show_markdown if markdown else report.show_table, setting, results
-            )
-        for result in _run(bench, rows, max_size, seconds):
+            at_end.callback(show, report.Run(setting, results))
+        for result in _run(bench, rows, seconds):
             results.append(result)
             for write in writers:
                 write(result)
@@ -134,7 +169,7 @@ def _setting(bench: Workbench, max_size: int, seconds: float) -> dict[str, Any]:
     }
 
 
-def _run(bench: Workbench, rows: Sequence[Row], max_size: int, seconds: float) -> Iterator[Result]:
+def _run(bench: Workbench, rows: Sequence[Row], seconds: float) -> Iterator[Result]:
     gc.freeze()  # or the collection between rows walks through all that PyTorch imported
     try:
         bar = console.progress_bar()
@@ -145,8 +180,9 @@ def _run(bench: Workbench, rows: Sequence[Row], max_size: int, seconds: float) -
                 bar.update(task, completed=done, description=row.name, refresh=True)
                 with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
                     warnings.simplefilter("ignore", cl.CompilerWarning)  # Intel logs every build
-                    result = run_row(bench, row, max_size, seconds)
+                    result = run_row(bench, row, seconds)
                 yield result
     finally:
         gc.unfreeze()
         bench.row_end.close()
+        bench.run_end.close()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from math import prod
 from typing import Any
 
@@ -13,33 +12,40 @@ from memruntime.kernels.ops.concat import concat
 from memruntime.layout.dtypes import Array
 from memruntime.tools.bench.loads import TEXTURE, Load
 from memruntime.tools.bench.peers import Peer
-from memruntime.tools.bench.plain import Plain, cl
+from memruntime.tools.bench.plain import COPY, KERNEL, Plain, cl
 from memruntime.tools.bench.rows import Contest, Row, Way
-from memruntime.tools.bench.targets import Target, faster, within
+from memruntime.tools.bench.targets import Target, within
 from memruntime.tools.bench.workbench import Workbench
 
-# Given the pieces, the load of one piece, that of the result, and the axis.
-PlainJoin = Callable[[Plain, Array, Load, Load, int], Way]
+_FLOAT4 = 16
 
 
-def _by_concatenate(plain: Plain, pieces: Array, each: Load, whole: Load, axis: int) -> Way:
-    arrays = list(map(plain.array, pieces))
-    return Way(lambda: cl.array.concatenate(arrays, axis, plain.queue, plain.pool))
-
-
-def _by_copies(plain: Plain, pieces: Array, each: Load, whole: Load, axis: int) -> Way:
-    """One driver copy for each input."""
-    sources = [plain.holding(each, piece).memory for piece in pieces]
+def _plain_joins(plain: Plain, pieces: Array, each: Load, whole: Load, axis: int) -> dict[str, Way]:
+    """One driver copy for each input, or one launch."""
+    queue, sources = plain.queue, [plain.holding(each, piece).memory for piece in pieces]
     places = [_place(each, axis, index, len(pieces)) for index in range(len(pieces))]
     image = plain.empty(whole) if whole.is_texture else None  # reused, as no pool holds images
+    if image:
+        kernel, size = plain.kernel("move_image", np.int32, np.int32), places[0]["region"]
+        scalars = [place["dest_origin"] for place in places]
+    else:
+        kernel, size = plain.kernel("place", *[np.int32] * 3), (each.nbytes // _FLOAT4,)
+        run = size[0] // prod(each.shape[:axis])
+        scalars = [(index * run, run, len(pieces) * run) for index in range(len(pieces))]
 
-    def join() -> Any:
+    def by_copies() -> Any:
         out = image or plain.empty(whole)
         for source, place in zip(sources, places, strict=True):
-            cl.enqueue_copy(plain.queue, out.memory, source, **place)
+            cl.enqueue_copy(queue, out.memory, source, **place)
         return out
 
-    return Way(join)
+    def by_kernel() -> Any:
+        out = image or plain.empty(whole)
+        for source, where in zip(sources, scalars, strict=True):
+            kernel(queue, size, None, source, out.memory, *where)
+        return out
+
+    return {COPY: Way(by_copies), KERNEL: Way(by_kernel)}
 
 
 def _place(each: Load, axis: int, index: int, count: int) -> dict[str, Any]:
@@ -59,7 +65,7 @@ def _place(each: Load, axis: int, index: int, count: int) -> dict[str, Any]:
     }
 
 
-def join(axis: int, plain_join: PlainJoin, bench: Workbench, load: Load) -> Contest:
+def join(axis: int, bench: Workbench, load: Load) -> Contest:
     pieces, each = bench.data(load), load.with_shape(load.shape[1:])
     expected = np.concatenate(list(pieces), axis)
     tensors = [bench.holding(each, piece) for piece in pieces]
@@ -71,15 +77,15 @@ def join(axis: int, plain_join: PlainJoin, bench: Workbench, load: Load) -> Cont
     return Contest(
         expected,
         Way(lambda: concat(tensors, axis, load.scope)),
-        plain_join(bench.plain, pieces, each, load.with_shape(expected.shape), axis),
+        _plain_joins(bench.plain, pieces, each, load.with_shape(expected.shape), axis),
         bench.copy_limit(load.nbytes),
         None if load.is_texture else peer_way,
         load.nbytes,
     )
 
 
-def _row(load: Load, axis: int, *targets: Target, plain_join: PlainJoin = _by_copies) -> Row:
-    build = functools.partial(join, axis, plain_join)
+def _row(load: Load, axis: int, *targets: Target) -> Row:
+    build = functools.partial(join, axis)
     return Row(f"concat/axis{axis}/{load.name}", build, load, targets)
 
 
@@ -89,10 +95,9 @@ _PIXELS = Load("rgba-f32/64MiB", (4, 1024, 1024, 4))
 _NEAR_A_COPY = within(1.2)
 
 ROWS = [
-    *(_row(_LARGE, axis, _NEAR_A_COPY) for axis in range(3)),
+    *(_row(_LARGE, axis, _NEAR_A_COPY) for axis in (0, 2)),
     _row(_PIXELS, 2, _NEAR_A_COPY),
     _row(_PIXELS.in_scope(TEXTURE), 1),
-    _row(_MANY, 0, faster(30), plain_join=_by_concatenate),
     _row(_MANY, 1),
     _row(Load("2x4KiB", (2, 32, 32)), 1),
 ]

@@ -6,12 +6,14 @@ import numpy as np
 
 from memruntime.layout.dtypes import Array
 from memruntime.layout.scopes import GLOBAL
-from memruntime.tools.bench.loads import KIB, MIB, RGB_4K, Load, rgba, vector
+from memruntime.tools.bench.loads import KIB, MIB, Load, rgba, vector
 from memruntime.tools.bench.peers import Peer
-from memruntime.tools.bench.rows import Contest, Way, family
+from memruntime.tools.bench.plain import KERNEL, Job
+from memruntime.tools.bench.rows import Contest, Way, family, ways_into
 from memruntime.tools.bench.workbench import Workbench
 
 _VALUE = 7
+_FILL = "enqueue_fill"
 
 
 def _constant(load: Load, value: int) -> Array:
@@ -19,11 +21,15 @@ def _constant(load: Load, value: int) -> Array:
 
 
 def fill(bench: Workbench, load: Load) -> Contest:
-    tensor, memory = bench.empty(load), bench.plain.empty(load)
+    tensor, memory, queue = bench.empty(load), bench.plain.empty(load), bench.queue
+    jobs: dict[str, Job] = {_FILL: lambda: memory.fill(_VALUE)}
+    if not load.is_texture:
+        kernel = bench.plain.kernel("scatter_value", np.float32, np.int32)
+        jobs[KERNEL] = lambda: kernel(queue, load.shape, None, memory.memory, _VALUE, 1)
     return Contest(
         _constant(load, _VALUE),
         Way(lambda: tensor.fill(_VALUE)),
-        Way(lambda: memory.fill(_VALUE)),
+        ways_into(memory, jobs),
         bench.copy_limit(load.nbytes),
         None if load.is_texture else lambda peer: peer.assignment(peer.blank(load), _VALUE),
         load.nbytes,
@@ -43,7 +49,7 @@ def fill_channel(bench: Workbench, load: Load) -> Contest:
     return Contest(
         expected,
         Way.into(tensor, lambda: channel.fill(_VALUE)),
-        Way.into(memory, plain),
+        {KERNEL: Way.into(memory, plain)},
         bench.copy_limit(channel.nbytes),
         moved_bytes=channel.nbytes,
     )
@@ -60,7 +66,7 @@ def zeros(bench: Workbench, load: Load) -> Contest:
     return Contest(
         _constant(load, 0),
         Way(lambda: make(shape, dtype, load.scope)),
-        Way(lambda: plain.empty(load).fill(0)),
+        {_FILL: Way(lambda: plain.empty(load).fill(0))},
         peer=None if load.is_texture else peer_way,
         moved_bytes=load.nbytes,
     )
@@ -70,8 +76,8 @@ ROWS = [
     *family(
         "fill",
         fill,
-        dict.fromkeys([vector(4 * KIB), vector(256 * MIB), rgba(64 * MIB), RGB_4K], ()),
+        dict.fromkeys([vector(4 * KIB), vector(256 * MIB), rgba(64 * MIB)], ()),
     ),
     *family("fill/channel", fill_channel, {rgba(64 * MIB).in_scope(GLOBAL): ()}),
-    *family("zeros", zeros, dict.fromkeys([vector(4 * KIB), vector(16 * MIB), rgba(MIB)], ())),
+    *family("zeros", zeros, dict.fromkeys([vector(4 * KIB), rgba(MIB)], ())),
 ]

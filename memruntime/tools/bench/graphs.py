@@ -15,6 +15,7 @@ from memruntime.tools.bench.rows import Contest, Row, Way, family
 from memruntime.tools.bench.targets import HALF_THE_MEMORY, faster
 from memruntime.tools.bench.workbench import Workbench
 
+_BY_HAND = "blocking loop"
 _KERNELS = 8
 _BATCHES = 8
 
@@ -46,7 +47,7 @@ def run_once(bench: Workbench, load: Load) -> Contest:
     return Contest(
         host * 2**_KERNELS,
         Way(lambda: graph.run([host]), lambda results: results["x"]),
-        Way(lambda: by_hand(host)),
+        {_BY_HAND: Way(lambda: by_hand(host))},
     )
 
 
@@ -59,19 +60,19 @@ def stream(bench: Workbench, load: Load) -> Contest:
         Way(
             lambda: deque(graph.stream([batch] for batch in batches), 1), lambda last: last[0]["x"]
         ),
-        Way(lambda: deque(map(by_hand, batches), 1), lambda last: last[0]),
+        {_BY_HAND: Way(lambda: deque(map(by_hand, batches), 1), lambda last: last[0])},
     )
 
 
 def photo_pipeline(bench: Workbench, load: Load) -> Contest:
     longest = max(load.shape[1:])
     photos, side = pipeline.make_photos(load.shape[0], longest), min(pipeline.SIDE, longest)
-    builders = pipeline.with_memruntime, pipeline.with_pyopencl
-    ours, plain = (build(bench.queue, photos, side) for build in builders)
+    ours = pipeline.with_memruntime(bench.queue, photos, side)
+    plain = {way: pipeline.with_pyopencl(bench.queue, photos, side, way) for way in pipeline.WAYS}
     return Contest(
         pipeline.expected(photos, side),
         Way(ours.run, peak_bytes=ours.peak_bytes),
-        Way(plain.run, peak_bytes=plain.peak_bytes),
+        {name: Way(each.run, peak_bytes=each.peak_bytes) for name, each in plain.items()},
         tolerance=pipeline.TOLERANCE,
     )
 

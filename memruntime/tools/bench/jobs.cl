@@ -10,6 +10,10 @@ kernel void twice(global const float *source, global float *destination) {
     destination[get_global_id(0)] = source[get_global_id(0)] * 2;
 }
 
+kernel void twice_from(global const float *source, global float *destination, int start) {
+    destination[get_global_id(0)] = source[start + get_global_id(0)] * 2;
+}
+
 kernel void gather(global const float *source, global float *destination, int start, int step) {
     int i = get_global_id(0);
     destination[i] = source[start + i * step];
@@ -22,6 +26,23 @@ kernel void scatter_value(global float *destination, float value, int step) {
 kernel void to_float(global const uchar *source, global float *destination, float factor, float bias) {
     int i = get_global_id(0);
     destination[i] = source[i] * factor + bias;
+}
+
+// A chain of `turns` multiplications by one, which takes time and changes nothing.
+kernel void linger(global const float *source, global float *destination, float one, int turns) {
+    float value = source[get_global_id(0)];
+    for (int turn = 0; turn < turns; turn++) value *= one;
+    destination[get_global_id(0)] = value * 2;
+}
+
+kernel void place(global const float4 *source, global float4 *destination, int start, int run, int pitch) {
+    uint i = get_global_id(0);
+    destination[start + i / run * pitch + i % run] = source[i];
+}
+
+kernel void crop(global const float *source, global float *destination, int start, int pitch) {
+    int x = get_global_id(0), y = get_global_id(1);
+    destination[y * get_global_size(0) + x] = source[start + y * pitch + x];
 }
 
 #define TILE 16
@@ -57,6 +78,37 @@ kernel void scale_image(read_only image2d_t source, write_only image2d_t destina
     int2 at = (int2)(get_global_id(0), get_global_id(1));
     write_imagef(destination, at, read_imagef(source, at) * factor);
 }
+
+kernel void move_image(read_only image2d_t source, write_only image2d_t destination, int left, int top) {
+    int2 at = (int2)(get_global_id(0), get_global_id(1));
+    write_imagef(destination, at + (int2)(left, top), read_imagef(source, at));
+}
+
+kernel void rgba_to_image(global const float4 *source, write_only image2d_t destination) {
+    int2 at = (int2)(get_global_id(0), get_global_id(1));
+    write_imagef(destination, at, source[at.y * get_global_size(0) + at.x]);
+}
+
+kernel void rgba_from_image(read_only image2d_t source, global float4 *destination) {
+    int2 at = (int2)(get_global_id(0), get_global_id(1));
+    destination[at.y * get_global_size(0) + at.x] = read_imagef(source, at);
+}
+
+#define VOXEL (int4)(get_global_id(0), get_global_id(1), get_global_id(2), 0)
+#define INDEX(at) ((at.z * get_global_size(1) + at.y) * get_global_size(0) + at.x)
+
+kernel void volume_from_image(read_only image3d_t source, global float *destination) {
+    int4 at = VOXEL;
+    destination[INDEX(at)] = read_imagef(source, at).x;
+}
+
+#ifdef cl_khr_3d_image_writes
+#pragma OPENCL EXTENSION cl_khr_3d_image_writes : enable
+kernel void volume_to_image(global const float *source, write_only image3d_t destination) {
+    int4 at = VOXEL;
+    write_imagef(destination, at, (float4)(source[INDEX(at)]));
+}
+#endif
 
 kernel void rgb_to_image(global const uchar *source, write_only image2d_t destination) {
     int2 at = (int2)(get_global_id(0), get_global_id(1));

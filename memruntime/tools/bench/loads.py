@@ -10,7 +10,7 @@ from math import isqrt, prod
 import numpy as np
 
 from memruntime.allocators.stats import format_bytes
-from memruntime.layout.scopes import GLOBAL, TEXTURE_SCOPES
+from memruntime.layout.scopes import GLOBAL, TEXTURE_SCOPES, VOLUME
 from memruntime.layout.strides import Shape
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
@@ -25,6 +25,7 @@ class Load:
     dtype: str = "float32"
     scope: str = GLOBAL
     normalized: bool = False
+    is_array: bool = True  # or else only an amount, of many blocks
 
     @cached_property
     def nbytes(self) -> int:
@@ -57,7 +58,7 @@ class Load:
 
 
 def kind_of(scope: str) -> str:
-    return "buffer" if scope == GLOBAL else "texture"
+    return {GLOBAL: "buffer", VOLUME: "volume"}.get(scope, "texture")
 
 
 def size_label(nbytes: int) -> str:
@@ -78,7 +79,10 @@ def rgba(nbytes: int) -> Load:
     return Load(f"rgba-f32/{size_label(nbytes)}", (side, side, 4), scope=TEXTURE)
 
 
+def volume(side: int) -> Load:
+    return Load(size_label(4 * side**3), (side, side, side), scope=VOLUME)
+
+
 ODD_BYTES = Load("odd-5MB", (5_000_011,), "uint8")
 RGB_4K = Load("rgb-u8/4K", (2160, 3840, 3), "uint8", TEXTURE)
-RGB_SMALL = Load("rgb-u8/227x171", (171, 227, 3), "uint8", TEXTURE)
 GREY_ODD = Load("grey-f16/3001x2003", (2003, 3001), "float16", TEXTURE)

@@ -16,7 +16,7 @@ from memruntime.layout.dtypes import Array
 from memruntime.layout.scopes import GLOBAL
 from memruntime.layout.strides import Shape
 from memruntime.tools.bench.loads import RGB_4K, TEXTURE, Load
-from memruntime.tools.bench.plain import PlainBuffer
+from memruntime.tools.bench.plain import COPY, KERNEL, PlainBuffer
 from memruntime.tools.bench.rows import Contest, Row, Way, family
 from memruntime.tools.bench.workbench import Workbench
 
@@ -47,7 +47,7 @@ def cast_bytes(bench: Workbench, load: Load) -> Contest:
     return Contest(
         cast.reference(host, "float32", _SCALE, _BIAS),
         Way(lambda: cast(tensor, "float32", _SCALE, _BIAS)),
-        Way(_plain_call(bench, "to_float", (host.size,), memory, result, _SCALE, _BIAS)),
+        {KERNEL: Way(_plain_call(bench, "to_float", (host.size,), memory, result, _SCALE, _BIAS))},
         bench.copy_limit(result.nbytes),
         moved_bytes=result.nbytes,
     )
@@ -67,7 +67,7 @@ def packing(bench: Workbench, load: Load) -> Contest:
     return Contest(
         blocked,
         Way(lambda: pack(tensor)),
-        Way(plain, lambda out: out.numpy().reshape(blocked.shape)),
+        {KERNEL: Way(plain, lambda out: out.numpy().reshape(blocked.shape))},
         bench.copy_limit(load.nbytes),
         moved_bytes=load.nbytes,
     )
@@ -79,10 +79,11 @@ def unpacking(bench: Workbench, load: Load) -> Contest:
         bench.manager.asarray(blocked, scope=TEXTURE),
         bench.plain.holding(image, blocked),
     )
+    plain = _plain_call(bench, "unpack", image.shape[1::-1], memory, dense, *load.shape[1:3])
     return Contest(
         planar,
         Way(lambda: unpack(tensor, load.shape[1])),
-        Way(_plain_call(bench, "unpack", image.shape[1::-1], memory, dense, *load.shape[1:3])),
+        {KERNEL: Way(plain)},
         bench.copy_limit(load.nbytes),
         moved_bytes=load.nbytes,
     )
@@ -94,7 +95,7 @@ def thumbnail(bench: Workbench, load: Load) -> Contest:
     return Contest(
         resize.reference(host, _THUMBNAIL, normalized=True),
         Way(lambda: resize(tensor, _THUMBNAIL)),
-        Way(_plain_call(bench, "resize_rgb", _THUMBNAIL[::-1], memory, result)),
+        {KERNEL: Way(_plain_call(bench, "resize_rgb", _THUMBNAIL[::-1], memory, result))},
         tolerance=_FILTER_ERROR,
     )
 
@@ -112,7 +113,7 @@ def upload_batch(bench: Workbench, load: Load) -> Contest:
     return Contest(
         host.reshape(-1),
         Way(lambda: Batch.from_arrays(bench.manager, arrays), joined),
-        Way(lambda: list(map(bench.plain.holding, loads, arrays)), joined),
+        {COPY: Way(lambda: list(map(bench.plain.holding, loads, arrays)), joined)},
         bench.link_limit(load.nbytes, upward=True),
         moved_bytes=load.nbytes,
     )
@@ -127,5 +128,5 @@ ROWS = [
     *family("pack", packing, {_FEATURES: ()}),
     *family("unpack", unpacking, {_FEATURES: ()}),
     *family("resize", thumbnail, {RGB_4K.as_normalized(): ()}),
-    Row("batch/upload/64-arrays/4MiB", upload_batch, Load("", (64, 16384))),
+    Row("batch/upload/64-arrays-4MiB", upload_batch, Load("", (64, 16384))),
 ]

@@ -6,7 +6,8 @@
     ours.peak_bytes(), plain.peak_bytes()
 
 `run()` takes the photos from the host and returns the batch on the host. Each side has a pool of its
-own, so `peak_bytes()`, read after a run, counts this job alone.
+own, so `peak_bytes()`, read after a run, counts this job alone: on the device and on the host,
+with the result and any pinned staging.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ import pyopencl.tools as cl_tools
 import memruntime as mr
 from memruntime.errors import CorruptionError
 from memruntime.layout.dtypes import Array
+from memruntime.tools.bench.plain import BIN_BITS
 
 SIDE = 224
 WAYS = ("pad on host", "pad on device", "no images")
@@ -117,10 +119,12 @@ def with_memruntime(queue: cl.CommandQueue, photos: Sequence[Array], side: int =
         graph.call(_Sharpen(), index, index, side)
     graph.call(mr.concat, list(range(len(photos))), "batch")
     compiled, inputs = graph.download("batch").compile(manager), list(photos)
-    return Pipeline(
-        lambda: compiled.run(inputs)["batch"],
-        lambda: manager.allocator().stats().peak_reserved_bytes,
-    )
+
+    def peak_bytes() -> int:
+        stats = manager.allocator().stats()  # all but a small result is among its host bytes
+        return stats.peak_reserved_bytes + max(stats.host_bytes, len(photos) * 3 * side * side * 4)
+
+    return Pipeline(lambda: compiled.run(inputs)["batch"], peak_bytes)
 
 
 def with_pyopencl(
@@ -134,12 +138,12 @@ def with_pyopencl(
     `way` is one of `WAYS`. By default the photos become images, padded to RGBA wherever that is
     faster: on the host for a CPU, and else on the device. "no images" is the pipeline rewritten by
     hand to filter in buffers, which is what the graph does on a CPU.
-    The peak is the pool's and the largest image's, though more images than one can be in flight.
+    The peak is with the pool's best bin setting, and leaves out the driver's own staging.
     """
     context, flags = queue.context, cl.mem_flags
     way = way or WAYS[0 if queue.device.type & cl.device_type.CPU else 1]
     sampled = way != WAYS[2]
-    pool = cl_tools.MemoryPool(cl_tools.ImmediateAllocator(queue))
+    pools = [cl_tools.MemoryPool(cl_tools.ImmediateAllocator(queue), bits) for bits in BIN_BITS]
     program = cl.Program(context, _PLAIN + _SHARPEN).build()
     names = "pad", "resize" if sampled else "resize_bytes", "sharpen"
     untyped: Any = cl  # its annotations leave out pooled buffers and vector types
@@ -150,14 +154,14 @@ def with_pyopencl(
     scale, bias = (untyped.cltypes.make_float4(*each, 0) for each in (1 / _STD, -_MEAN / _STD))
     rgba8 = cl.ImageFormat(cl.channel_order.RGBA, cl.channel_type.UNORM_INT8)
 
-    def padded_on_host(photo: Array) -> cl.Image:
+    def padded_on_host(photo: Array, pool: Any) -> cl.Image:
         rgba = np.empty((*photo.shape[:2], 4), np.uint8)
         for channel in range(3):  # several times faster than rgba[..., :3] = photo
             rgba[..., channel] = photo[..., channel]
         usage = flags.READ_ONLY | flags.COPY_HOST_PTR
         return cl.create_image(context, usage, rgba8, photo.shape[1::-1], hostbuf=rgba)
 
-    def padded_on_device(photo: Array) -> cl.Image:
+    def padded_on_device(photo: Array, pool: Any) -> cl.Image:
         pixels, extent = photo.size // 3, photo.shape[1::-1]
         rgb, rgba = cl_array.to_device(queue, photo, pool), pool.allocate(4 * pixels)
         pad(queue, (pixels + -pixels % _PAD_GROUP,), (_PAD_GROUP,), rgb.data, rgba, pixels)
@@ -165,24 +169,26 @@ def with_pyopencl(
         untyped.enqueue_copy(queue, image, rgba, offset=0, origin=(0, 0), region=extent)
         return image
 
-    def as_it_is(photo: Array) -> Any:
+    def as_it_is(photo: Array, pool: Any) -> Any:
         return cl_array.to_device(queue, photo, pool).data
 
     upload = (padded_on_host, padded_on_device, as_it_is)[WAYS.index(way)]
 
-    def run() -> Array:
-        samples = []
-        for photo in photos:
-            source = upload(photo)
-            normal = cl_array.empty(queue, (side, side, 3), np.float32, allocator=pool)
-            samples.append(cl_array.empty(queue, (1, 3, side, side), np.float32, allocator=pool))
-            resize(
-                queue, (side, side), None, source, normal.data, side, *photo.shape[:2], scale, bias
-            )
-            sharpen(queue, (side, side), None, normal.data, samples[-1].data, side, _AMOUNT)
-        batch: Array = cl_array.concatenate(samples, 0, queue, pool).get()
+    def run(pool: Any = pools[-1]) -> Array:
+        batch = np.empty((len(photos), 3, side, side), np.float32)
+        normal, sharp = (pool.allocate(batch[0].nbytes) for _ in range(2))
+        for photo, sample in zip(photos, batch, strict=True):
+            source = upload(photo, pool)
+            resize(queue, (side, side), None, source, normal, side, *photo.shape[:2], scale, bias)
+            sharpen(queue, (side, side), None, normal, sharp, side, _AMOUNT)
+            untyped.enqueue_copy(queue, sample, sharp)
+            del source
         return batch
 
-    return Pipeline(
-        run, lambda: pool.managed_bytes + sampled * max(p.size // 3 * 4 for p in photos)
-    )
+    def peak_bytes() -> int:
+        result = max(run(pool).nbytes for pool in pools)
+        padded_copies = sampled + (way == WAYS[0])  # the image, and its source on the host
+        padded = padded_copies * max(photo.size // 3 * 4 for photo in photos)
+        return result + padded + min(pool.managed_bytes for pool in pools)
+
+    return Pipeline(run, peak_bytes)

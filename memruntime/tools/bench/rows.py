@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from memruntime.layout.dtypes import Array
@@ -25,27 +25,43 @@ class Way:
         return cls(run, lambda _: destination, **options)
 
 
+def ways_into(destination: Any, jobs: Mapping[str, Callable[[], Any]]) -> dict[str, Way]:
+    return {name: Way.into(destination, job) for name, job in jobs.items()}
+
+
 @dataclass(frozen=True)
 class Contest:
     expected: Array | Callable[[], Array]  # a callable, where it changes from call to call
     ours: Way
-    pyopencl: Way | None
+    pyopencl: Mapping[str, Way] | Way | None  # each ordinary way by name. The fastest counts
     limit: Way | None = None
     peer: Callable[[Any], Way] | None = None  # from a `Peer`
     moved_bytes: int = 0  # by one call; 0 where a rate means nothing
     batch: int | None = None  # calls between two waits; by default as many as steady the clock
     tolerance: float = 0.0
+    own: Mapping[str, Way] = field(default_factory=dict)  # other ways with this library: no peers
+    patience: float = 1.0  # times the usual time, where most of it passes off the clock
 
 
-Builder = Callable[[Any, Load], Contest]  # from the `Workbench`
+@dataclass(frozen=True)
+class Waste:
+    """Each allocator's peak reserved bytes over the peak live bytes."""
+
+    ratios: dict[str, float]
+    pyopencl: str  # which setting of its pool this was
+    failed_peers: dict[str, str]
+
+
+Builder = Callable[[Any, Load], Contest | Waste]  # from the `Workbench`
 
 
 @dataclass(frozen=True)
 class Row:
-    name: str
+    name: str  # any size is in its last part
     build: Builder
     load: Load
     targets: tuple[Target, ...] = ()
+    shrunk: bool = False
 
 
 def family(prefix: str, build: Builder, loads: dict[Load, tuple[Target, ...]]) -> list[Row]:

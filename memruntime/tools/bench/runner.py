@@ -13,15 +13,17 @@ import pyopencl as cl
 
 from memruntime.allocators.stats import format_bytes
 from memruntime.layout.dtypes import Array
+from memruntime.layout.scopes import VOLUME
 from memruntime.tools.bench.loads import MIB, Load
 from memruntime.tools.bench.peers import describe_error
-from memruntime.tools.bench.rows import Contest, Row, Way
-from memruntime.tools.bench.targets import GENERAL, LIMIT, OURS, PYOPENCL, Figures
+from memruntime.tools.bench.rows import Contest, Row, Waste, Way
+from memruntime.tools.bench.targets import BEST, GENERAL, LIMIT, MOST_WASTE, OURS, PYOPENCL, Figures
 from memruntime.tools.bench.timing import Stopwatch, race
 from memruntime.tools.bench.workbench import Workbench
 
 OK, SKIPPED, WRONG, ERROR = "ok", "skipped", "wrong", "error"
 _CHECK_ALL_BYTES = 32 * MIB  # over this only our last result is checked, to save time
+_UNNAMED = "plain calls"
 _COPIES_HELD = 10  # of its load, at most, by a row's ways together
 
 
@@ -33,6 +35,9 @@ class Result:
     status: str = OK
     reason: str = ""
     ways: dict[str, Figures] = field(default_factory=dict)
+    waste: dict[str, float] = field(default_factory=dict)  # in place of `ways`
+    plain_way: str = ""  # the name of pyopencl's best way, which `ways` has as "pyopencl"
+    best_peer: str = ""  # a key of `ways`
     speedup: float | None = None  # over pyopencl
     targets: dict[str, bool | None] = field(default_factory=dict)
     failed_peers: dict[str, str] = field(default_factory=dict)
@@ -47,16 +52,20 @@ class WrongResultError(Exception):
     pass
 
 
-def run_row(bench: Workbench, row: Row, cap: int, seconds: float) -> Result:
+def run_row(bench: Workbench, row: Row, seconds: float) -> Result:
     started = time.perf_counter()
-    load = row.load.within(cap)
-    result = Result(row.name, load.nbytes, shrunk=load != row.load)
+    result = Result(row.name, row.load.nbytes, row.shrunk)
     try:
         bench.clear()
-        if obstacle := _obstacle(bench, load):
+        if obstacle := _obstacle(bench, row.load):
             result.status, result.reason = SKIPPED, obstacle
+        elif isinstance(job := row.build(bench, row.load), Waste):
+            result.waste, result.plain_way = job.ratios, job.pyopencl
+            result.failed_peers = job.failed_peers
+            if not row.shrunk:
+                result.targets = {f"at most {MOST_WASTE}": job.ratios[OURS] <= MOST_WASTE}
         else:
-            _measure(bench, row.build(bench, load), seconds, result)
+            _measure(bench, job, seconds, result)
             _judge(row, bench.kind, result)
     except WrongResultError as error:
         result.status, result.reason = WRONG, str(error)
@@ -73,11 +82,13 @@ def _obstacle(bench: Workbench, load: Load) -> str:
         if not bench.manager.paths.images:
             return "the device has no images"
         largest = min(device.image2d_max_width, device.image2d_max_height)
+        if load.scope == VOLUME:
+            largest = min(largest, device.image3d_max_depth)
         if max(load.shape) > largest:
             return f"the device's images end at {largest} pixels"
-    if load.nbytes > device.max_mem_alloc_size:
+    if load.nbytes > device.max_mem_alloc_size and load.is_array:
         return f"the device's largest allocation is {format_bytes(device.max_mem_alloc_size)}"
-    needed = load.nbytes * _COPIES_HELD
+    needed = load.nbytes * (_COPIES_HELD if load.is_array else 2)
     if needed > min(device.global_mem_size, psutil.virtual_memory().available):
         return f"needs {format_bytes(needed)} of free memory"
     return ""
@@ -91,7 +102,9 @@ def _measure(bench: Workbench, contest: Contest, seconds: float, result: Result)
             _check(name, way, returned, contest)
         return watch
 
-    ways = {OURS: contest.ours, PYOPENCL: contest.pyopencl, LIMIT: contest.limit}
+    given = contest.pyopencl
+    plain = {_UNNAMED: given} if isinstance(given, Way) else given or {}
+    ways = {OURS: contest.ours, **plain, LIMIT: contest.limit, **contest.own}
     watches = {name: first_call(name, way, bench.queue.finish) for name, way in ways.items() if way}
     for peer in bench.peers:
         try:
@@ -99,7 +112,12 @@ def _measure(bench: Workbench, contest: Contest, seconds: float, result: Result)
                 watches[peer.name] = first_call(peer.name, contest.peer(peer), peer.finish)
         except Exception as error:
             result.failed_peers[peer.name] = describe_error(error)
-    race(list(watches.values()), seconds)
+    race(list(watches.values()), seconds * contest.patience)
+    if plain:
+        result.plain_way = min(plain, key=lambda name: watches[name].median)
+        watches[PYOPENCL] = watches.pop(result.plain_way)
+    peers = watches.keys() & {PYOPENCL, *(peer.name for peer in bench.peers)}
+    result.best_peer = min(peers, key=lambda name: watches[name].median, default="")
     result.ways = {name: _figures(watch, contest.moved_bytes) for name, watch in watches.items()}
     _check(OURS, contest.ours, watches[OURS].call()[1], contest)
 
@@ -115,11 +133,13 @@ def _figures(watch: Stopwatch, moved_bytes: int) -> Figures:
 
 
 def _judge(row: Row, device_kind: str, result: Result) -> None:
-    targets = [t for t in row.targets if t.on in (None, device_kind) and not result.shrunk]
+    targets = [t for t in row.targets if t.on in (None, device_kind)]
+    ways = dict(result.ways)
     if PYOPENCL in result.ways:
-        result.speedup = result.ways[PYOPENCL].seconds / result.ways[OURS].seconds
+        result.speedup = ways[PYOPENCL].seconds / ways[OURS].seconds
+        ways |= {result.plain_way: ways[PYOPENCL], BEST: ways[result.best_peer]}
         targets.append(GENERAL)
-    result.targets = {target.text: target.is_met(result.ways) for target in targets}
+    result.targets = {target.text: target.is_met(ways) for target in targets}
 
 
 def _check(name: str, way: Way, returned: Any, contest: Contest) -> None:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-OURS, PYOPENCL, LIMIT = "ours", "pyopencl", "limit"
+OURS, PYOPENCL, BEST, LIMIT = "ours", "pyopencl", "best peer", "limit"
 CPU, DISCRETE_GPU, OTHER_DEVICE = "CPU", "discrete GPU", "other device"
+MOST_WASTE = 1.12
 _FLAT = 1.5  # the most that a cost may grow and still be called flat
 
 
@@ -36,11 +37,11 @@ class Target:
         return self.holds(ways[OURS], ways[self.against]) if self.against in ways else None
 
 
-GENERAL = Target(
-    "par",
-    lambda ours, plain: ours.seconds <= max(1.1 * plain.seconds, plain.seconds + 3e-6),
-    PYOPENCL,
-)
+def near(times: float, microseconds: float, text: str = "") -> Target:
+    def holds(ours: Figures, plain: Figures) -> bool:
+        return ours.seconds <= max(times * plain.seconds, plain.seconds + microseconds * 1e-6)
+
+    return Target(text or f"within {times:g}x or {microseconds:g} us of pyopencl", holds, PYOPENCL)
 
 
 def faster(times: float, on: str | None = None, against: str = PYOPENCL) -> Target:
@@ -53,18 +54,16 @@ def within(times: float, against: str = LIMIT, on: str | None = None) -> Target:
     return Target(text, lambda ours, other: ours.seconds <= other.seconds * times, against, on)
 
 
-def gpu_rate(gb_per_second: float) -> Target:
-    return Target(
-        f"{gb_per_second:,g} GB/s",
-        lambda ours, _: (ours.gb_per_second or 0) >= gb_per_second,
-        on=DISCRETE_GPU,
-    )
+def share_of_limit(percent: int) -> Target:
+    return replace(within(100 / percent, on=DISCRETE_GPU), text=f"{percent}% of limit")
 
 
 def at_most(milliseconds: float) -> Target:
-    return Target(f"{milliseconds:g} ms", lambda ours, _: ours.seconds * 1e3 <= milliseconds)
+    text = f"{milliseconds:g} ms" if milliseconds >= 1 else f"{milliseconds * 1e3:g} us"
+    return Target(text, lambda ours, _: ours.seconds * 1e3 <= milliseconds)
 
 
+GENERAL = near(1.1, 3, "par")
 FLAT = within(_FLAT)  # of the same job with next to nothing live
 HALF_THE_MEMORY = Target(
     "half the memory",

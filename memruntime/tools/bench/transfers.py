@@ -2,72 +2,130 @@
 
 from __future__ import annotations
 
+import dataclasses
+import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from memruntime.layout.dtypes import Array
 from memruntime.tools.bench.loads import (
-    GIB,
     GREY_ODD,
     KIB,
     MIB,
-    ODD_BYTES,
     RGB_4K,
-    RGB_SMALL,
     TEXTURE,
     Load,
     rgba,
     vector,
+    volume,
 )
 from memruntime.tools.bench.peers import Peer
+from memruntime.tools.bench.plain import COPY, KERNEL, PlainBuffer
 from memruntime.tools.bench.rows import Contest, Row, Way, family
-from memruntime.tools.bench.targets import CPU, DISCRETE_GPU, faster, gpu_rate
-from memruntime.tools.bench.workbench import Workbench, unseen_shapes
+from memruntime.tools.bench.targets import BEST, CPU, DISCRETE_GPU, Target, faster, share_of_limit
+from memruntime.tools.bench.workbench import Series, Workbench, unseen_shapes
 from memruntime.transfer.copying import copy
 
 _STREAM_LENGTH = 20
+_RING_LENGTH, _RING_BYTES = 64, 256 * MIB  # of the arrays that take turns
+_OTHER_WORK_SECONDS = 0.003
 
 
 def _transfer(
     bench: Workbench,
     load: Load,
-    host: Array,
+    expected: Any,
     ours: Way,
-    plain: Way,
+    plain: dict[str, Way],
     peer: Callable[[Peer], Way] | None,
     upward: bool,
 ) -> Contest:
     limit = bench.link_limit(load.nbytes, upward)
-    return Contest(host, ours, plain, limit, None if load.is_texture else peer, load.nbytes)
+    return Contest(expected, ours, plain, limit, None if load.is_texture else peer, load.nbytes)
+
+
+def _each_end(bench: Workbench, load: Load, way: Callable[[Any], Way]) -> dict[str, Way]:
+    return {name: way(end(bench.plain, load)) for name, end in bench.plain.ends(load).items()}
 
 
 def upload(bench: Workbench, load: Load) -> Contest:
-    host, tensor, memory = bench.data(load), bench.empty(load), bench.plain.empty(load)
+    host, tensor = bench.data(load), bench.empty(load)
 
     def peer_way(peer: Peer) -> Way:
         array, write = peer.blank(load), peer.write
         return Way.into(array, lambda: write(array, host))
 
-    ours, plain = Way(lambda: tensor.copy_from(host)), Way(lambda: memory.write(host))
-    return _transfer(bench, load, host, ours, plain, peer_way, upward=True)
+    plain = _each_end(bench, load, lambda memory: Way(lambda: memory.write(host)))
+    return _transfer(bench, load, host, Way(lambda: tensor.copy_from(host)), plain, peer_way, True)
 
 
-def upload_pinned(bench: Workbench, load: Load) -> Contest:
-    host, tensor, memory = bench.data(load), bench.empty(load), bench.plain.empty(load)
-    pinned = bench.manager.pinned_empty(load.shape, load.dtype)
-    plain_pinned = bench.pinned(load.nbytes).view(load.dtype)
-    pinned[...] = plain_pinned[...] = host
-    ours, plain = Way(lambda: tensor.copy_from(pinned)), Way(lambda: memory.write(plain_pinned))
-    return _transfer(bench, load, host, ours, plain, None, upward=True)
+def everyday(upward: bool, bench: Workbench, load: Load) -> Contest:
+    """One transfer after other work, so threads are asleep, of an array that no cache holds."""
+    ring = load.with_shape((min(_RING_LENGTH, _RING_BYTES // load.nbytes), *load.shape))
+    host = bench.data(load)
+    arrays = Series(bench.data(ring) if upward else np.full(ring.shape, 0, load.dtype))
+
+    def way(memory: Any, move: Callable[[Any, Array], object]) -> Way:
+        def other_work() -> None:
+            move(memory, arrays.next())  # a GPU must first switch back from a peer's context
+            array = arrays.next()
+            if not upward:
+                _spoil(array)
+            done = time.perf_counter() + _OTHER_WORK_SECONDS
+            while time.perf_counter() < done:
+                pass
+
+        return Way(
+            lambda: move(memory, arrays.latest),
+            lambda _: memory if upward else arrays.latest,
+            other_work,
+        )
+
+    contest = _transfer(
+        bench,
+        load,
+        (lambda: arrays.latest) if upward else host,
+        way(bench.holding(load, host), copy if upward else lambda tensor, out: copy(out, tensor)),
+        {
+            COPY: way(
+                bench.plain.holding(load, host), PlainBuffer.write if upward else PlainBuffer.read
+            )
+        },
+        lambda peer: way(peer.upload(host), peer.write if upward else peer.read),
+        upward,
+    )
+    return dataclasses.replace(contest, batch=1, patience=4)
+
+
+def _spoil(array: Array) -> None:
+    """So that no way can coast on what another left there."""
+    array.reshape(-1)[:: 4 * KIB - 1].fill(0)
+
+
+def pinned(upward: bool, bench: Workbench, load: Load) -> Contest:
+    """The caller's own array under `manager.pin`, beside the driver's page-locked memory."""
+    host = bench.data(load)
+    tensor, memory = bench.holding(load, host), bench.plain.holding(load, host)
+    own, drivers = host.copy(), bench.pinned(load.nbytes).view(load.dtype)
+    bench.row_end.enter_context(bench.manager.pin(own))
+    if upward:
+        drivers[...] = host
+        plain = Way(lambda: memory.write(drivers))
+        ours = Way(lambda: tensor.copy_from(own), reset=lambda: tensor[:1].fill(0))
+    else:
+        ours = Way.into(own, lambda: copy(own, tensor), reset=lambda: _spoil(own))
+        plain = Way(lambda: memory.read(drivers))
+    return _transfer(bench, load, host, ours, {"pinned copy": plain}, None, upward)
 
 
 def create_and_upload(bench: Workbench, load: Load) -> Contest:
     host, asarray, scope = bench.data(load), bench.manager.asarray, load.scope
     ours, plain = (
         Way(lambda: asarray(host, None, scope)),
-        Way(lambda: bench.plain.holding(load, host)),
+        {COPY: Way(lambda: bench.plain.holding(load, host))},
     )
     return _transfer(bench, load, host, ours, plain, _peer_upload(host), upward=True)
 
@@ -93,7 +151,7 @@ def cold_stream(bench: Workbench, load: Load) -> Contest:
     return Contest(
         arrays[-1],
         way(bench.manager.asarray, bench.manager.allocator().trim),
-        way(bench.plain.array, bench.plain.pool.free_held),
+        {"to_device": way(bench.plain.array, bench.plain.pool.free_held)},
         moved_bytes=sum(array.nbytes for array in arrays),
         batch=1,
     )
@@ -101,35 +159,34 @@ def cold_stream(bench: Workbench, load: Load) -> Contest:
 
 def download(bench: Workbench, load: Load) -> Contest:
     host = bench.data(load)
-    tensor, memory = bench.holding(load, host), bench.plain.holding(load, host)
-    out = np.empty_like(host)
+    tensor, out = bench.holding(load, host), np.empty_like(host)
 
     def way(run: Callable[[], object]) -> Way:
-        """One destination serves all ways. It is spoiled between them, so that none can coast."""
-        return Way.into(out, run, reset=lambda: out.reshape(-1)[:: 4 * KIB - 1].fill(0))
+        return Way.into(out, run, reset=lambda: _spoil(out))
 
     def peer_way(peer: Peer) -> Way:
         array, read = peer.upload(host), peer.read
         return way(lambda: read(array, out))
 
-    ours, plain = way(lambda: copy(out, tensor)), way(lambda: memory.read(out))
+    ours = way(lambda: copy(out, tensor))
+    plain = _each_end(bench, load, lambda memory: way(partial(memory.write(host).read, out)))
     return _transfer(bench, load, host, ours, plain, peer_way, upward=False)
 
 
 def to_numpy(bench: Workbench, load: Load) -> Contest:
     host = bench.data(load)
-    tensor, memory = bench.holding(load, host), bench.plain.holding(load, host)
+    tensor = bench.holding(load, host)
 
     def peer_way(peer: Peer) -> Way:
         array, numpy = peer.upload(host), peer.numpy
         return Way(lambda: numpy(array))
 
-    ours, plain = Way(lambda: tensor.numpy()), Way(lambda: memory.numpy())
+    ours, plain = Way(tensor.numpy), _each_end(bench, load, lambda end: Way(end.write(host).numpy))
     return _transfer(bench, load, host, ours, plain, peer_way, upward=False)
 
 
 def round_trip(bench: Workbench, load: Load) -> Contest:
-    host, tensor, memory = bench.data(load), bench.empty(load), bench.plain.empty(load)
+    host, tensor = bench.data(load), bench.empty(load)
 
     def peer_way(peer: Peer) -> Way:
         return Way(lambda: peer.numpy(peer.upload(host)))
@@ -137,7 +194,7 @@ def round_trip(bench: Workbench, load: Load) -> Contest:
     return Contest(
         host,
         Way(lambda: tensor.copy_from(host).numpy()),
-        Way(lambda: memory.write(host).numpy()),
+        _each_end(bench, load, lambda memory: Way(lambda: memory.write(host).numpy())),
         peer=None if load.is_texture else peer_way,
         moved_bytes=2 * load.nbytes,
     )
@@ -149,17 +206,32 @@ def round_trip_unseen(bench: Workbench, load: Load) -> Contest:
     def shaped(shape: tuple[int, ...]) -> Array:
         return np.ndarray(shape, noise.dtype, noise)
 
-    def plain() -> Array:
+    def plain(end: Callable[..., PlainBuffer]) -> Array:
         shape = shapes.next()
-        return bench.plain.holding(Load("", shape, load.dtype, load.scope), shaped(shape)).numpy()
+        return (
+            end(bench.plain, Load("", shape, load.dtype, load.scope)).write(shaped(shape)).numpy()
+        )
 
+    ways = {name: Way(partial(plain, end)) for name, end in bench.plain.ends(load).items()}
+    if bench.manager.paths.fixed_local_sizes:
+        ways.pop(KERNEL, None)  # the driver would compile it again for every shape
     ours = Way(lambda: bench.manager.asarray(shaped(shapes.next()), None, load.scope).numpy())
-    return Contest(lambda: shaped(shapes.latest), ours, Way(plain), batch=8)
+    return Contest(lambda: shaped(shapes.latest), ours, ways, batch=8)
 
 
-_BUFFERS = vector(64), vector(MIB), ODD_BYTES, vector(16 * MIB), vector(256 * MIB), vector(GIB)
-_TEXTURES = rgba(4 * KIB), rgba(256 * MIB), RGB_4K, GREY_ODD
-_COMMON: dict[Load, Any] = dict.fromkeys(_BUFFERS + _TEXTURES, ())
+def _on_gpu(times: float) -> tuple[Target]:
+    return (faster(times, DISCRETE_GPU, BEST),)
+
+
+_LARGE, _LARGE_IMAGE, _AT_THE_LINK = vector(256 * MIB), rgba(256 * MIB), (share_of_limit(95),)
+_COMMON: dict[Load, Any] = dict.fromkeys(
+    [vector(64), vector(MIB), _LARGE, _LARGE_IMAGE, RGB_4K], ()
+)
+_EVERYDAY: dict[Load, Any] = {
+    vector(size * MIB): _on_gpu(2 if size >= 16 else 1.5) if size >= 4 else ()
+    for size in (3, 4, 8, 16, 24)
+}
+_PINNED: dict[Load, Any] = {vector(MIB): (), vector(64 * MIB): _AT_THE_LINK}
 
 ROWS = [
     *family(
@@ -167,34 +239,27 @@ ROWS = [
         upload,
         _COMMON
         | {
-            vector(16 * MIB): (gpu_rate(26),),
-            vector(256 * MIB): (faster(1.5, CPU), gpu_rate(45)),
-            rgba(256 * MIB): (gpu_rate(35),),
-            RGB_4K: (faster(5, DISCRETE_GPU),),
+            _LARGE: (faster(1.5, CPU), *_on_gpu(3.5)),
+            _LARGE_IMAGE: _on_gpu(3.5),
+            GREY_ODD: (),
+            volume(16): (),
+            volume(512): _on_gpu(3),
         },
     ),
-    Row("upload/pinned/64MiB", upload_pinned, vector(64 * MIB)),
+    *family("upload/everyday", partial(everyday, True), _EVERYDAY),
+    *family("upload/pin", partial(pinned, True), _PINNED),
     *family(
         "asarray", create_and_upload, {vector(64 * KIB): (), rgba(64 * MIB): (faster(4, CPU),)}
     ),
     Row("asarray/cold-stream/1-64MiB", cold_stream, vector(64 * MIB), (faster(2, CPU),)),
-    *family("download", download, _COMMON | {vector(256 * MIB): (gpu_rate(40),)}),
-    *family(
-        "numpy",
-        to_numpy,
-        {
-            vector(4 * KIB): (),
-            vector(MIB): (),
-            vector(16 * MIB): (),
-            vector(256 * MIB): (faster(2.5, CPU), gpu_rate(50)),
-            rgba(256 * MIB): (gpu_rate(45),),
-            RGB_4K: (),
-        },
-    ),
+    *family("download", download, _COMMON | dict.fromkeys([_LARGE, _LARGE_IMAGE], _on_gpu(2.3))),
+    *family("download/everyday", partial(everyday, False), _EVERYDAY),
+    *family("download/pin", partial(pinned, False), _PINNED),
+    *family("numpy", to_numpy, {vector(MIB): (), _LARGE: (faster(2.5, CPU), *_AT_THE_LINK)}),
     *family(
         "roundtrip",
         round_trip,
-        {vector(4 * KIB): (faster(5, CPU),), rgba(MIB): (), RGB_SMALL: ()},
+        dict.fromkeys([vector(4 * KIB), rgba(4 * KIB)], (faster(5, CPU),)) | {rgba(MIB): ()},
     ),
     *family(
         "roundtrip",

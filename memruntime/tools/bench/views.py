@@ -11,9 +11,11 @@ import numpy as np
 
 from memruntime.tools.bench.loads import KIB, Load, square
 from memruntime.tools.bench.peers import Peer
-from memruntime.tools.bench.plain import cl
+from memruntime.tools.bench.plain import COPY, cl
 from memruntime.tools.bench.rows import Contest, Row, Way
 from memruntime.tools.bench.workbench import Workbench
+
+_ARRAY = "Array"
 
 
 def derive(view: Callable[[Any], Any], bench: Workbench, load: Load) -> Contest:
@@ -26,14 +28,15 @@ def derive(view: Callable[[Any], Any], bench: Workbench, load: Load) -> Contest:
         return way(peer.upload(host))
 
     plain = Way(functools.partial(view, bench.plain.array(host)), None)  # it cannot get() them all
-    return Contest(view(host), way(bench.holding(load, host)), plain, peer=peer_way)
+    return Contest(view(host), way(bench.holding(load, host)), {_ARRAY: plain}, peer=peer_way)
 
 
-def _wrapped(bench: Workbench, load: Load) -> tuple[Any, Any, Way]:
+def _wrapped(bench: Workbench, load: Load) -> tuple[Any, Any, dict[str, Way]]:
     """Data, a buffer that holds it, and pyopencl's way to see that buffer as an array."""
     host, queue = bench.data(load), bench.queue
     buffer = bench.plain.holding(load, host).memory
-    return host, buffer, Way(lambda: cl.array.Array(queue, host.shape, host.dtype, data=buffer))
+    plain = Way(lambda: cl.array.Array(queue, host.shape, host.dtype, data=buffer))
+    return host, buffer, {_ARRAY: plain}
 
 
 def view_storage(bench: Workbench, load: Load) -> Contest:
@@ -66,7 +69,7 @@ def mapping(bench: Workbench, load: Load) -> Contest:
         with array.base:
             return np.array(array[-1])
 
-    return Contest(host[-1], Way(ours), Way(plain))
+    return Contest(host[-1], Way(ours), {"enqueue_map": Way(plain)})
 
 
 def handle(bench: Workbench, load: Load) -> Contest:
@@ -83,26 +86,25 @@ def handle(bench: Workbench, load: Load) -> Contest:
         with tensor.handle() as memory:
             return download(memory)
 
-    return Contest(host, Way(ours), Way(lambda: download(buffer)))
+    return Contest(host, Way(ours), {COPY: Way(lambda: download(buffer))})
 
 
 def dlpack(bench: Workbench, load: Load) -> Contest:
     """pyopencl's arrays have no DLPack, so they go by a download."""
     host = bench.data(load)
     tensor, array = bench.holding(load, host), bench.plain.array(host)
-    return Contest(host, Way(lambda: np.from_dlpack(tensor, device="cpu")), Way(array.get))
+    return Contest(host, Way(lambda: np.from_dlpack(tensor, device="cpu")), {"get": Way(array.get)})
 
 
 def pickling(bench: Workbench, load: Load) -> Contest:
     host = bench.data(load)
     tensor, array = bench.holding(load, host), bench.plain.array(host)
     ours, plain = lambda: pickle.dumps(tensor), lambda: pickle.dumps(array.get())
-    return Contest(host, Way(ours, pickle.loads), Way(plain, pickle.loads))
+    return Contest(host, Way(ours, pickle.loads), {"get": Way(plain, pickle.loads)})
 
 
 _JOBS: dict[str, Callable[[Workbench, Load], Contest]] = {
     "slice": functools.partial(derive, lambda array: array[1:, ::2]),
-    "transpose": functools.partial(derive, lambda array: array.T),
     "reshape": functools.partial(derive, lambda array: array.reshape(-1, 4)),
     "storage": view_storage,
     "to-pyopencl": export,

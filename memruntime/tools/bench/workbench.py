@@ -6,11 +6,13 @@ import contextlib
 import functools
 import gc
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from memruntime.allocators.traces import Trace
 from memruntime.device.discovery import is_cpu
 from memruntime.device.paths import choose_paths
 from memruntime.launch.program import Program
@@ -18,6 +20,7 @@ from memruntime.layout.dtypes import BYTE, Array
 from memruntime.layout.strides import Shape
 from memruntime.manager import MemoryManager
 from memruntime.tensor import Tensor
+from memruntime.tools.bench.cuda_pools import start_allocators
 from memruntime.tools.bench.loads import MIB, Load
 from memruntime.tools.bench.peers import find_peers
 from memruntime.tools.bench.plain import Plain, cl, kernel_source
@@ -59,13 +62,18 @@ class Workbench:
         self.plain = Plain(manager.queue)
         self.kind = _device_kind(manager.device)
         self.peers, self.absent_peers = find_peers(self.kind == CPU) if with_peers else ([], {})
-        self.row_end = contextlib.ExitStack()
+        self.row_end, self.run_end = contextlib.ExitStack(), contextlib.ExitStack()
         self._noise = self._pinned = np.empty(0, BYTE)
         self._noise_offsets = itertools.cycle(range(0, MIB, _NOISE_STEP))
 
     @functools.cached_property
     def program(self) -> Program:
         return self.manager.compile(kernel_source())
+
+    @functools.cached_property
+    def cuda_allocators(self) -> dict[str, Callable[[Trace], Future[int]]]:
+        names = [] if self.kind == CPU else [peer.name for peer in self.peers]
+        return start_allocators(names, self.run_end)
 
     def data(self, load: Load) -> Array:
         """Random, and different at each call: memory left by an earlier row must not pass."""
@@ -81,9 +89,9 @@ class Workbench:
     def holding(self, load: Load, host: Array) -> Tensor:
         return self.empty(load).copy_from(host)
 
-    def second_manager(self) -> MemoryManager:
+    def second_manager(self, **options: Any) -> MemoryManager:
         """One with nothing in it, on the same queue, for the length of the row."""
-        return self.row_end.enter_context(MemoryManager(queue=self.queue))
+        return self.row_end.enter_context(MemoryManager(queue=self.queue, **options))
 
     def copy_limit(self, nbytes: int) -> Way:
         """A plain copy between two buffers."""
