@@ -7,6 +7,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from memruntime.capture.planning import Need
+from memruntime.errors import OutOfMemoryError
 from memruntime.storage.heap import Heap
 
 
@@ -19,19 +20,15 @@ class Arena:
         self._heap = heap
         self._name = name
         self._storages: dict[Hashable, Any] = {}
-        self._held: dict[Hashable, Need] = {}
+        self.held: dict[Hashable, Need] = {}
 
     @property
     def buffer_bytes(self) -> int:
-        return sum(
-            need.nbytes
-            for need in self._held.values()
-            if getattr(need.request, "image", None) is None
-        )
+        return sum(need.nbytes for need in self.held.values() if need.image is None)
 
     @property
     def nbytes(self) -> int:
-        return sum(need.nbytes for need in self._held.values())
+        return sum(need.nbytes for need in self.held.values())
 
     def storage(self, key: Hashable) -> Any:
         if key not in self._storages:
@@ -41,23 +38,41 @@ class Arena:
     def provide(self, needs: dict[Hashable, Need]) -> None:
         """What can serve any recording stays and grows. The rest goes back to the pool."""
         self.provided = None
-        for key, held in list(self._held.items()):
-            need = needs.get(key)
-            serves = held.at_least and (need is None or need.nbytes <= held.nbytes)
-            if not (serves or need == held) or self._storages[key].released:
-                del self._held[key]
+        try:
+            self._provide(dict(needs))
+        except OutOfMemoryError:  # there may be room for these needs alone
+            self.release()
+            self._provide(needs)
+
+    def _provide(self, needs: dict[Hashable, Need]) -> None:
+        outgrown = False
+        for key, held in list(self.held.items()):
+            if key in needs:
+                needs[key] = needs[key].with_room_for(held)
+            serves = needs[key] == held if key in needs else held.at_least
+            if not serves or self._storages[key].released:
+                del self.held[key]
                 self._storages[key].release()
+                outgrown |= held.at_least
+        if outgrown:  # or else the pool would keep every size that it has had
+            self._heap.settle()
+            self._heap.pool.trim(compact=False)
         for key, need in needs.items():
-            if key not in self._held:
+            if key not in self.held:
                 new, storage = self._heap.storage(need.request, need.nbytes), self.storage(key)
                 new.rename(self._name)
                 storage.release()
                 storage.nbytes, storage.replicas = need.nbytes, new.replicas
                 storage.block, new.block = new.block, None
-                self._held[key] = need
-        self.provided = needs
+                self.held[key] = need
+
+    def keep_only(self, keys: set[Hashable]) -> None:
+        """Forget what no recording uses any more."""
+        for key in self._storages.keys() - keys:
+            self.held.pop(key, None)
+            self._storages.pop(key).release()
 
     def release(self) -> None:
-        self.provided, self._held = None, {}
+        self.provided, self.held = None, {}
         for storage in self._storages.values():
             storage.release()

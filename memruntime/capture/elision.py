@@ -73,7 +73,7 @@ def without_joins(steps: list[Step]) -> list[Step]:
                 )
                 copies.append(Step(Command(COPY, [there, here], [REPLACE, READ]), step.label))
         if homes and len(copies) <= _MOST_COPIES:
-            instead[time] = copies
+            instead[time], whole.uses = copies, []  # no step may be left that names it
             for source, offset in homes.items():
                 source.inside = whole, offset
     return [each for time in range(len(steps)) for each in (*instead[time], *following[time])]

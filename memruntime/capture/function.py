@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from memruntime.capture.arena import Arena
+from memruntime.capture.elision import note_uses
 from memruntime.capture.recording import ARGUMENT, Placeholder, Recording, Source
 from memruntime.capture.replay import Replay
 from memruntime.capture.stopwatch import Stopwatch, Timing
@@ -21,6 +22,9 @@ from memruntime.errors import ArgumentError, ArgumentTypeError, CaptureError
 from memruntime.layout.layout import Layout, is_dense, placed
 from memruntime.layout.scopes import GLOBAL
 from memruntime.locking import locked
+from memruntime.storage.commands import REPLACE
+from memruntime.storage.debug import calling_line
+from memruntime.storage.runtime import runtimes
 from memruntime.tensor import Tensor
 
 MOST_RECORDINGS = 64
@@ -103,6 +107,8 @@ class Captured:
             self._recorded[key] = [*self._recorded.pop(key, [])[1 - MOST_RECORDINGS :], recorded]
             while sum(map(len, self._recorded.values())) > MOST_RECORDINGS:
                 self._recorded.popitem(last=False)
+            kept = (each for alike in self._recorded.values() for each in alike)
+            self._arena.keep_only({name for each in kept for name in each.replay.needs})
         for variable, value in zip(recorded.variables, given):  # noqa: B905
             variable.value = value
         if watches is not None:
@@ -116,28 +122,52 @@ class Captured:
         recording, remaining = Recording(self._heap, cautious), iter(tensors)
         variables = {name: Variable(name) for name in self._positions}
         results: dict[Source, list[Layout]] = {}
+        uploaded: set[Source] = set()
+        shown: set[Source] = set()
 
         def stand_in(value: Any) -> Any:
             if isinstance(value, _Slot):
                 return variables[value.name]
-            return recording.argument(next(remaining)) if _is_array(value) else value
+            if not _is_array(value):
+                return value
+            argument = recording.argument(next(remaining))
+            if not isinstance(value, Tensor):
+                uploaded.add(argument.storage.source)
+            return argument
 
         def described(value: Any) -> Any:
             if not (isinstance(value, Tensor) and isinstance(value.storage, Placeholder)):
                 return value
             source = recording.source_of(value.storage)
             if source.kind == ARGUMENT:
+                shown.add(source)
                 return _Returned(source, value.layout, recording.arguments.index(source))
             results.setdefault(source, []).append(value.layout)
             return _Returned(source, value.layout, None)
 
-        with recording.active():
+        with recording.active(runtimes()):
             args, kwargs = _mapped((args, kwargs), stand_in)
-            returned = _mapped(self._function(*args, **kwargs), described)
-            del args, kwargs
+            before = _contents((args, kwargs))
+            try:
+                returned = _mapped(self._function(*args, **kwargs), described)
+            finally:
+                for variable in variables.values():
+                    if variable.refusal is not None:
+                        raise variable.refusal
+            if list(map(id, before)) != list(map(id, _contents((args, kwargs)))):
+                self._refuse("changes a list or dict that it was given", "return the new one")
+            del args, kwargs, before
+        for source in note_uses(recording.steps):
+            if source in uploaded and source.uses[-1][2] & REPLACE and source not in shown:
+                self._refuse("writes to a host array that it was given", "return a tensor")
         recording.check_nothing_is_kept()
         replay = Replay(recording, results, self._arena)
         return _Recorded(replay, returned, list(variables.values()))
+
+    def _refuse(self, what: str, remedy: str) -> None:
+        code = getattr(self._function, "__code__", None)
+        line = f"{code.co_filename}:{code.co_firstlineno}" if code else calling_line()
+        raise CaptureError(f"{line}: {self} {what}, which a replay would not do; {remedy}")
 
     def _key(self, value: Any, tensors: list[Tensor]) -> Hashable:
         """What the recording depends on. Tensors, and uploads of host arrays, go to `tensors`."""
@@ -148,24 +178,14 @@ class Captured:
             return value.layout.form
         if isinstance(value, dict):
             return dict, *(
-                (constant_key(k) if type(k) is not str else k, self._key(v, tensors))
+                (k if type(k) is str else _plain_key(k), self._key(v, tensors))
                 for k, v in value.items()
             )
         if isinstance(value, _CONTAINERS):
             return type(value), *[self._key(each, tensors) for each in value]
         if _is_array(value):
-            return self._key(self._manager.asarray(value), tensors)
-        try:
-            return constant_key(value)
-        except TypeError:
-            if isinstance(value, np.void):
-                return value.dtype, value.tobytes()
-        if not isinstance(value, Hashable):
-            raise CaptureError(
-                f"a captured function cannot take a {type(value).__name__}, as a change to it would "
-                "go unseen; pass tensors, arrays and plain values, alone or in tuples, lists and dicts"
-            )
-        return type(value), value
+            return np.ndarray, self._key(self._manager.asarray(value), tensors)
+        return _plain_key(value)
 
     def _on_device(self, value: Any) -> Any:
         return self._manager.asarray(value) if _is_array(value) else value
@@ -213,6 +233,28 @@ def _positions(function: Any, names: Sequence[str]) -> dict[str, tuple[int, Any,
         )
         found[name] = position, parameter.default, _Slot(name)
     return found
+
+
+def _plain_key(value: Any) -> Hashable:
+    try:
+        return constant_key(value)
+    except TypeError:
+        if isinstance(value, np.void):
+            return value.dtype, value.tobytes()
+    if not isinstance(value, Hashable):
+        raise CaptureError(
+            f"a captured function cannot take a {type(value).__name__}, as a change to it would "
+            "go unseen; pass tensors, arrays and plain values, alone or in tuples, lists and dicts"
+        )
+    return type(value), value
+
+
+def _contents(value: Any) -> list[Any]:
+    """Every object in a nest of tuples, lists and dicts."""
+    if not isinstance(value, _CONTAINERS):
+        return []
+    inside = [*value, *value.values()] if isinstance(value, dict) else value
+    return [found for each in inside for found in (each, *_contents(each), None)]
 
 
 def _is_array(value: Any) -> bool:

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from memruntime.allocators.blocks import MOVABLE, WHOLE, Key, Placement, Request
 from memruntime.allocators.planner import plan
@@ -34,13 +34,29 @@ class Need(NamedTuple):
     nbytes: int
     at_least: bool  # a larger Storage will do
 
+    @classmethod
+    def of_image(cls, image: ImageShape, at_least: bool) -> Need:
+        return cls(Request(image.nbytes, image.stored_bytes, image), image.nbytes, at_least)
+
+    @property
+    def image(self) -> Any:
+        return getattr(self.request, "image", None)
+
+    def with_room_for(self, other: Need) -> Need:
+        """One that meets both, if they allow that and it takes no more than the two."""
+        if not self.at_least:
+            return self
+        if self.image is None:
+            return other if other.nbytes >= self.nbytes else self
+        extent = tuple(map(max, self.image.extent, other.image.extent))
+        both = Need.of_image(ImageShape.of(self.image.format, self.image.kind, extent), True)
+        return both if both.nbytes <= self.nbytes + other.nbytes else self
+
 
 class Place(NamedTuple):
     storage: Hashable  # a key of the plan's `needs`
     offset: int = 0
-    pitch: tuple[int, int] | None = (
-        None  # in a wider image: the bytes of its own row, and of one there
-    )
+    row_bytes: int = 0  # its own, if it lies in the corner of an image that may be larger
 
 
 @dataclass(eq=False)
@@ -130,12 +146,8 @@ class Plan:
             )
         for source, shape, kind, index, shared in homes:
             image = ImageShape.of(shape.format, shape.kind, shared.size)
-            request = Request(image.nbytes, image.stored_bytes, image)
-            self.needs[kind, index] = Need(request, image.nbytes, False)
-            pitch = (
-                None if image.row_bytes == shape.row_bytes else (shape.row_bytes, image.row_bytes)
-            )
-            self.places[source] = Place((kind, index), 0, pitch)
+            self.needs[kind, index] = need = Need.of_image(image, at_least=kind is not shape)
+            self.places[source] = Place((kind, index), 0, shape.row_bytes * need.at_least)
 
     def _take(
         self, alike: list[_Shared], source: Source, size: tuple[int, ...], grow: bool
@@ -187,11 +199,8 @@ def image_of(source: Source) -> ImageShape | None:
     return shape if sampled and not image_alignment(device.memory, shape) else None
 
 
-def located(layout: Layout, place: Place) -> Layout:
-    """A temporary's view, within the Storage that it was given."""
-    if place.pitch is None:
-        return layout.derive(layout.shape, layout.strides, layout.offset + place.offset)
-    own, wider = place.pitch
+def in_corner(layout: Layout, own: int, wider: int) -> Layout:
+    """A whole texture whose rows have `own` bytes, within an image whose rows are `wider`."""
     strides = dense_strides(layout.shape, layout.dtype.itemsize)
     return layout.derive(layout.shape, tuple(s // own * wider + s % own for s in strides), 0)
 

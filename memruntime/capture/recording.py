@@ -6,19 +6,21 @@ import contextlib
 import gc
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from memruntime.errors import CaptureError
 from memruntime.layout.dtypes import Array
 from memruntime.layout.layout import Layout
+from memruntime.layout.scopes import GLOBAL
 from memruntime.locking import locked
-from memruntime.storage.commands import DOWNLOADS, UPLOADS, Action, Command
+from memruntime.storage.commands import DOWNLOADS, UPLOADS, Action, Command, Late
 from memruntime.storage.debug import calling_line
 from memruntime.storage.heap import Heap
+from memruntime.storage.runtime import Runtime
 from memruntime.storage.storage import Bytes, View
-from memruntime.tensor import Storage, Tensor
+from memruntime.tensor import BufferView, Storage, Tensor, TextureView
 from memruntime.transfer import copying
 
 TEMPORARY, ARGUMENT, STATE, RESULT = "temporary", "argument", "state", "result"
@@ -83,11 +85,56 @@ class Placeholder(Storage):
         return super().view_as(layout)
 
 
-class _NoEvent:
-    """Commands are in order anyway, so there is nothing to wait for."""
+class _Argument(Tensor):
+    """Notes when the function asks where it lies, which then holds for no other offset."""
 
-    def wait(self) -> None:
-        pass
+    __slots__ = ()
+
+    storage: Placeholder
+
+    @property
+    def offset(self) -> int:
+        self.storage.recording.needs_offsets = True
+        return self.layout.offset
+
+    def storage_index(self, coord: Any) -> Any:
+        self.storage.recording.needs_offsets = True
+        return self.layout.storage_index(coord)
+
+
+class _BufferArgument(_Argument, BufferView):
+    __slots__ = ()
+
+
+class _TextureArgument(_Argument, TextureView):
+    __slots__ = ()
+
+
+class _NoEvent(Late):
+    """A recorded launch's event. Only a caller to whom it is returned has anything to wait for."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.wait = runtime.finish
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise CaptureError(
+            f"{calling_line()}: a recorded launch has no event, and so no {name}; "
+            "for timings, call the captured function's `timed`"
+        )
+
+
+class _Elsewhere:
+    """The recorder of another manager, whose commands would run only this once."""
+
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+
+    def refuse(self, *command: Any) -> Any:
+        self._recording.refuse("using another manager")
+
+    add = storage = may_overlap = refuse
 
 
 class Recording:
@@ -108,15 +155,23 @@ class Recording:
         self._uploads: list[list[Array]] = []
 
     @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
+    def active(self, others: Iterable[Runtime] = ()) -> Iterator[None]:
+        """Meanwhile this thread may not use the `others`."""
         runtime, thread = self.heap.runtime, threading.get_ident()
         runtime.device.check_open()
-        outer = runtime.recorders.get(thread)
+        outer = {each: each.recorders.get(thread) for each in (runtime, *others)}
         try:
-            locked(runtime.lock, runtime.set_recorder, thread, self)
+            for each in outer:
+                locked(
+                    each.lock,
+                    each.set_recorder,
+                    thread,
+                    self if each is runtime else _Elsewhere(self),
+                )
             yield
         finally:
-            locked(runtime.lock, runtime.set_recorder, thread, outer)
+            for each, recorder in outer.items():
+                locked(each.lock, each.set_recorder, thread, recorder)
             self.over = True
         if self.refusal is not None:  # the function caught it
             raise self.refusal
@@ -129,7 +184,8 @@ class Recording:
         storage, layout = tensor.storage, tensor.layout
         source = Source(ARGUMENT, storage.allocator, storage.nbytes, offset=layout.offset)
         self.arguments.append(source)
-        return type(tensor)(self._placeholder(source), layout)
+        kind = _BufferArgument if layout.scope == GLOBAL else _TextureArgument
+        return kind(self._placeholder(source), layout)
 
     def storage(self, allocator: Heap, nbytes: int, texture: Layout | None) -> Placeholder:
         if not 0 <= nbytes <= allocator.device.max_allocation:
@@ -147,7 +203,7 @@ class Recording:
         views = [View(self.source_of(view.storage), view.layout) for view in command.views]
         label = self.label or f"{calling_line()}: {command}"
         self.steps.append(Step(command._replace(views=views), label))
-        return _NoEvent()
+        return _NoEvent(self.heap.runtime)
 
     def call(self, call: Call, tensors: Sequence[View], intents: Sequence[int]) -> None:
         self.add(Command(CALL, tensors, intents, call))

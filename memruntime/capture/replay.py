@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from itertools import groupby
 from typing import Any
 
 from memruntime.capture.arena import Arena
 from memruntime.capture.elision import without_joins
-from memruntime.capture.planning import Plan, located, root
-from memruntime.capture.recording import ARGUMENT, CALL, RESULT, STATE, Recording, Source, Step
+from memruntime.capture.planning import Plan, in_corner, root
+from memruntime.capture.recording import ARGUMENT, CALL, RESULT, Recording, Source, Step
 from memruntime.capture.segment import Segment, labelled, submit
 from memruntime.capture.stopwatch import Stopwatch
 from memruntime.errors import Error
@@ -43,13 +43,16 @@ class Replay:
         self._as_buffer = {
             s for s, layouts in results.items() if any(e.scope == GLOBAL for e in layouts)
         }
+        self._in_corners: dict[Hashable, list[tuple[View, Layout, int]]] = defaultdict(list)
+        self._widths: dict[Hashable, int] = {}  # the bytes of a row, in each of their images
         self._sources: dict[int, Source] = {}
         self.steps = [self._located(step, plan) for step in steps]
         self._runs: list[Callable[[], object] | Step] = []
-        for (bindable, _), group in groupby(self.steps, self._kind):
-            alike = list(group)
-            self._runs += [self._segment(alike).run] if bindable else map(self._single, alike)
-        del self._sources
+        for bindable, group in groupby(self.steps, self._is_bindable):
+            if bindable:
+                self._runs.append(Segment(heap.runtime, list(group), self._sources).run)
+            else:
+                self._runs += map(self._single, group)
 
     def suits(self, arguments: Sequence[View]) -> bool:
         """Whether all that the function was told of its arguments holds for these."""
@@ -68,7 +71,18 @@ class Replay:
         )
 
     def allocate(self) -> None:
-        locked(self._arena.lock, self._arena.provide, self.needs)
+        locked(self._arena.lock, self._provide)
+
+    def _provide(self) -> None:
+        arena = self._arena
+        arena.provide(self.needs)
+        for key, uses in self._in_corners.items():  # other recordings may have made them larger
+            if self._widths.get(key) != (wider := arena.held[key].image.row_bytes):
+                self._widths[key] = 0
+                for view, layout, own in uses:
+                    view.layout = in_corner(layout, own, wider)
+                self._widths[key] = wider
+        arena.provided = self.needs
 
     def run(
         self, arguments: Sequence[View], context: Any = None, stopwatch: Stopwatch | None = None
@@ -89,7 +103,7 @@ class Replay:
         stopwatch: Stopwatch | None,
     ) -> None:
         if self._arena.provided is not self.needs:
-            self._arena.provide(self.needs)
+            self._provide()
         changing = self._changing
         try:
             for source, given in zip(self._arguments, arguments):  # noqa: B905
@@ -135,8 +149,11 @@ class Replay:
             storage = source.storage
             if source in plan.places:
                 place = plan.places[source]
-                storage, layout = self._arena.storage(place.storage), located(layout, place)
+                storage = self._arena.storage(place.storage)
+                layout = placed(layout.form, layout.offset + place.offset)
             views.append(view := source.heap.view(storage, layout))  # type: ignore[arg-type]
+            if source in plan.places and place.row_bytes:
+                self._in_corners[place.storage].append((view, layout, place.row_bytes))
             self._sources[id(view)] = source
             if source.kind in (ARGUMENT, RESULT):
                 self._changing[source].append((view, layout))
@@ -144,22 +161,8 @@ class Replay:
                     self._as_buffer.add(source)
         return step._replace(command=step.command._replace(views=views))
 
-    def _kind(self, step: Step) -> tuple[bool, bool]:
-        """Launches on memory that changes are kept apart, so that the others stay bound."""
-        kinds = {self._sources[id(view)].kind for view in step.command.views}
-        bindable = step.command.action.bind is not None and not self._runtime.debug
-        return bindable, bool(kinds & {ARGUMENT, RESULT})
-
-    def _segment(self, steps: list[Step]) -> Segment:
-        watched: dict[object, View] = {}
-        moving: dict[object, View] = {}
-        for view in (view for step in steps for view in step.command.views):
-            source = self._sources[id(view)]
-            changes = source.kind in (ARGUMENT, RESULT)
-            watched[source if changes or source.kind == STATE else id(view.storage)] = view
-            if source.kind == ARGUMENT:
-                moving[source] = view
-        return Segment(self._runtime, steps, list(watched.values()), list(moving.values()))
+    def _is_bindable(self, step: Step) -> bool:
+        return step.command.action.bind is not None and not self._runtime.debug
 
     def _single(self, step: Step) -> Callable[[], object] | Step:
         return step if step.command.action is CALL else partial(submit, self._runtime, step)
@@ -170,3 +173,6 @@ def _call(step: Step, context: Any) -> None:
         step.command.detail.function(context, *step.command.views)
     except Error as error:
         raise labelled(error, step.label) from error
+    except Exception as error:  # the caller's own keeps its type
+        vars(error).setdefault("__notes__", []).append(f"in {step.label}")
+        raise

@@ -11,7 +11,8 @@ from memruntime.errors import CaptureError
 from memruntime.storage.commands import Late
 from memruntime.storage.debug import calling_line
 
-_THEIR_OWN_KEY = frozenset((str, type(None), bytes, type, range, type(...)))
+_THEIR_OWN_KEY = frozenset((str, type(None), bytes, range, type(...)))
+_NUMBER_TYPES = bool, int, float, complex
 
 
 def constant_key(value: Any) -> Hashable:
@@ -19,6 +20,8 @@ def constant_key(value: Any) -> Hashable:
     kind = type(value)
     if kind is int or kind in _THEIR_OWN_KEY:
         return value  # type: ignore[no-any-return]
+    if kind is type and (value in _NUMBER_TYPES or issubclass(value, np.generic)):
+        return type, value  # another class has attributes that can change
     if kind is tuple:
         return tuple(map(constant_key, value))
     if kind in (float, bool, complex):
@@ -30,30 +33,39 @@ def constant_key(value: Any) -> Hashable:
     raise TypeError(kind)
 
 
-def _refuse(self: Variable, *arguments: Any, **named: Any) -> NoReturn:
-    raise CaptureError(
-        f"{calling_line()}: {self.name!r} is a variable, which Python code cannot use, as it does "
-        "not run again; pass it to a kernel as it is, or take it out of `variables`"
-    )
-
-
 class Variable(Late):
     """Stands for a number while a function is recorded. It can only be passed to kernels."""
 
-    __slots__ = ("name",)
+    __slots__ = ("_name", "refusal")
 
     def __init__(self, name: str) -> None:
-        self.name = name
+        self._name = name
+        self.refusal: CaptureError | None = None  # in case some code catches it
+
+    def _error(self) -> CaptureError:
+        return CaptureError(
+            f"{calling_line()}: {self._name!r} is a variable, which Python code cannot use, as it "
+            "does not run again; pass it to a kernel as it is, or take it out of `variables`"
+        )
+
+    def _refuse(self, *arguments: Any, **named: Any) -> NoReturn:
+        self.refusal = self._error()
+        raise self.refusal
+
+    def __index__(self) -> NoReturn:
+        raise self._error()  # a launch tries this, and then knows it for a variable
+
+    __float__ = __index__
 
     def __repr__(self) -> str:
-        return f"<variable {self.name}>"
+        return f"<variable {self._name}>"
 
 
 _BINARY = "add sub mul truediv floordiv mod divmod pow lshift rshift and or xor matmul"
-_OTHERS = "bool int float complex index neg pos abs invert round trunc floor ceil hash format str"
+_OTHERS = "bool int complex neg pos abs invert round trunc floor ceil hash format str"
 for _name in (
     *_BINARY.split(),
     *(f"r{name}" for name in _BINARY.split()),
     *f"{_OTHERS} lt le eq ne gt ge array array_ufunc".split(),
 ):
-    setattr(Variable, f"__{_name}__", _refuse)
+    setattr(Variable, f"__{_name}__", Variable._refuse)
