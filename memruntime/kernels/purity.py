@@ -13,8 +13,10 @@ import inspect
 import math
 import sys
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from itertools import pairwise
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -24,35 +26,25 @@ from memruntime.launch.launcher import Launcher
 from memruntime.launch.program import Program
 from memruntime.tensor import Tensor
 
-Guards = list[
-    tuple[Callable[[Any], Any], Any]
-]  # how to get a value given the kernel, and what it was
+# How to get each value, given the kernel, and what it was.
+Guards = list[tuple[Callable[[Any], Any], Any]]
 
 _MISSING = object()
-_EFFECTS = ("STORE_GLOBAL", "DELETE_GLOBAL", "STORE_ATTR", "DELETE_ATTR", "IMPORT_NAME")
-_BUILTINS = (
-    *(
-        abs,
-        all,
-        any,
-        bool,
-        dict,
-        divmod,
-        enumerate,
-        float,
-        int,
-        isinstance,
-        len,
-        list,
-        map,
-        max,
-        min,
-    ),
-    *(range, reversed, round, slice, sorted, str, sum, super, tuple, zip, TypeError, ValueError),
+_EFFECTS = frozenset(
+    ("STORE_GLOBAL", "DELETE_GLOBAL", "STORE_ATTR", "DELETE_ATTR", "DELETE_DEREF", "IMPORT_NAME")
+) | {"LOAD_BUILD_CLASS", "MATCH_CLASS"}
+_TAKING = "LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"
+_LOOKUPS = {"__getattr__", "__getattribute__"}
+_CONSTANTS = "LOAD_CONST", "LOAD_COMMON_CONSTANT"
+_CALLABLES = (
+    *(abs, all, any, bool, dict, divmod, enumerate, float, int, isinstance, len, list, map, max),
+    *(min, range, reversed, round, slice, sorted, str, sum, super, tuple, zip, np.dtype, np.prod),
+    *(AssertionError, NotImplementedError, RuntimeError, TypeError, ValueError),
 )
 _OURS = ["Layout", "Requirements", "cast", "concat", "copy", "pack", "resize", "unpack"]
+_OURS += ["ArgumentError", "ArgumentTypeError", "DTypeError"]
 # These tell one call's tensors from another's, or lead out of the library.
-_TELLING = frozenset(("manager", "offset", "start", "stop", "storage", "storage_index"))
+_TELLING = {"allocator", "manager", "offset", "start", "stop", "storage", "storage_index"}
 
 
 class _Impure(Exception):
@@ -71,11 +63,20 @@ def guards_of(kernel: Any, methods: Iterable[str]) -> Guards | None:
 
 
 def hold(guards: Guards, kernel: Any) -> bool:
-    for get, value in guards:
-        now = get(kernel)
-        if now is not value and not _equal_constants(now, value):
-            return False
+    try:
+        for get, value in guards:
+            now = get(kernel)
+            if now is not value and not _equal_constants(now, value):
+                return False
+    except (AttributeError, KeyError):
+        return False
     return True
+
+
+def reads_data(guards: Guards) -> bool:
+    """Whether the methods depend on more than code."""
+    code = types.CodeType, types.ModuleType
+    return not all(callable(value) or isinstance(value, code) for _, value in guards)
 
 
 def _equal_constants(first: Any, second: Any) -> bool:
@@ -86,80 +87,135 @@ def _equal_constants(first: Any, second: Any) -> bool:
 
 
 class _Reader:
+    """`self` may only have attributes taken from it, so those are all that is seen of the kernel."""
+
     def __init__(self, kernel: Any) -> None:
         self.guards: Guards = []
         self._kernel = kernel
         self._seen: set[object] = set()
 
     def attribute(self, name: str) -> None:
-        """A name that the code may use on `self`."""
-        kernel, classes = self._kernel, type(self._kernel).__mro__
-        if name in self._seen:
+        kernel, kind = self._kernel, type(self._kernel)
+        if not self._is_new(name):
             return
-        self._seen.add(name)
-        if hasattr(type(kernel), "__getattr__") or name.startswith("__"):
+        if any(_LOOKUPS & vars(each).keys() for each in kind.__mro__[:-1]):
             raise _Impure
         found = inspect.getattr_static(kernel, name, _MISSING)
-        if found is _MISSING:
-            return
-        if not isinstance(found, types.FunctionType) or name in getattr(kernel, "__dict__", ()):
-            self._watch(lambda kernel: getattr(kernel, name, _MISSING), found)
-            return
-        for kind in classes:  # `super()` can reach each of them
-            if name in vars(kind) and vars(kind).get("repeatable"):
-                for own in list(getattr(kernel, "__dict__", ())):
-                    self.attribute(own)
-                return
+        if isinstance(found, types.FunctionType) and name not in vars(kernel):
+            self.guards.append((attrgetter(f"{name}.__func__"), found))
+            self._method(found, name)
+        elif type(found) is property:
+            self.guards.append((lambda kernel: getattr(type(kernel), name), found))
+            self._method(found.fget, name)
+        elif type(found) is staticmethod:
+            self._watch(name, attrgetter(name), found.__func__)
+        else:
+            self._watch(name, attrgetter(name), found)
+
+    def _inherited(self, name: str) -> None:
+        """What `super()` can reach."""
+        for kind in type(self._kernel).__mro__[1:]:
             if name in vars(kind):
-                self._value(vars(kind)[name])
+                self.guards.append((partial(_item, vars(kind), name), vars(kind)[name]))
+                self._method(vars(kind)[name], name)
 
-    def _watch(self, get: Callable[[Any], Any], value: Any, names: Iterable[str] = ()) -> None:
-        self.guards.append((get, value))
-        self._value(value, names)
+    def _method(self, function: Any, name: str) -> None:
+        if not isinstance(function, types.FunctionType) or not function.__code__.co_argcount:
+            raise _Impure
+        this = function.__code__.co_varnames[0]
+        owners = [vars(kind) for kind in type(self._kernel).__mro__]
+        if not any(each.get("repeatable") and each.get(name) is function for each in owners):
+            self._function(function, this)
+            return
+        for code, steps in _code_in(function.__code__):
+            for step, following in pairwise(steps):
+                if _loads(code, step)[-1:] == (this,) and following.opname in _TAKING[:2]:
+                    self.attribute(following.argval)
+        for own in list(vars(self._kernel)):
+            self.attribute(own)
 
-    def _value(self, value: Any, names: Iterable[str] = ()) -> None:
-        """`names` are the attributes that the code takes from it."""
+    def _is_new(self, key: object) -> bool:
+        count = len(self._seen)
+        self._seen.add(key)
+        return len(self._seen) > count
+
+    def _watch(self, key: object, get: Any, value: Any, taken: str | None = None) -> None:
+        if self._is_new((key,)):
+            self.guards.append((get, value))
+        self._value(value, taken)
+
+    def _value(self, value: Any, taken: str | None = None) -> None:
+        """`taken` is the attribute that the code takes from it at once."""
         if isinstance(value, types.FunctionType) and not _is_ours(value):
             self._function(value)
         elif isinstance(value, types.ModuleType):
             known = value is math or value is np or value is sys.modules["memruntime"]
-            if not (
-                known and names and all(_is_harmless(getattr(value, n, _MISSING)) for n in names)
-            ):
+            if not (known and taken and _is_harmless(getattr(value, taken, _MISSING))):
                 raise _Impure
         elif not _is_harmless(value):
             raise _Impure
 
-    def _function(self, function: types.FunctionType) -> None:
-        if function in self._seen:
+    def _function(self, function: types.FunctionType, this: str | None = None) -> None:
+        """`this` is its name for the kernel."""
+        if not self._is_new((function, this)):
             return
-        self._seen.add(function)
+        if vars(function):
+            raise _Impure
+        self.guards.append((lambda _: function.__code__, function.__code__))  # reloaders swap it
         for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
             self._value(default)
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         cells.pop("__class__", None)
-        codes, namespace = [function.__code__], function.__globals__
-        for code in codes:
-            codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
-            steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-            for step, following in pairwise(steps):
-                name, takes = step.argval, following.opname in ("LOAD_ATTR", "LOAD_METHOD")
-                taken = [following.argval] * takes
-                if step.opname in _EFFECTS or (step.opname == "STORE_DEREF" and name in cells):
+        namespace = function.__globals__
+        for code, steps in _code_in(function.__code__):
+            for before, step, following in zip([steps[0], *steps], steps, steps[1:], strict=False):
+                operation, name, loads = step.opname, step.argval, _loads(code, step)
+                taken = following.argval if following.opname in _TAKING else None
+                if operation in _EFFECTS or (operation == "STORE_DEREF" and name in cells):
                     raise _Impure
-                if step.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):
-                    if name in _TELLING:
+                if operation == "IS_OP" and before.opname not in _CONSTANTS:
+                    raise _Impure  # two inputs may be one tensor at the next call
+                if this in loads[:-1] or (this in loads and not taken):
+                    raise _Impure
+                if operation in _TAKING:
+                    if name in _TELLING or name.startswith("__"):
                         raise _Impure
-                    self.attribute(name)
-                elif step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and name not in namespace:
+                    if this in _loads(code, before):
+                        self.attribute(name)
+                    if "super" in code.co_names:
+                        self._inherited(name)
+                elif operation == "LOAD_GLOBAL" and name not in namespace:
                     self._value(getattr(builtins, name, _MISSING))
-                elif step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-                    self._watch(lambda _, name=name: namespace.get(name), namespace[name], taken)  # type: ignore[misc]
-                elif step.opname == "LOAD_DEREF" and name in cells:
-                    self._watch(lambda _, c=cells[name]: _content(c), _content(cells[name]), taken)  # type: ignore[misc]
+                elif operation == "LOAD_GLOBAL":
+                    get = partial(_item, namespace, name)
+                    self._watch((id(namespace), name), get, namespace[name], taken)
+                elif operation == "LOAD_DEREF" and name in cells:
+                    cell = cells[name]
+                    self._watch(id(cell), partial(_content, cell), _content(cell, None), taken)
 
 
-def _content(cell: types.CellType) -> Any:
+def _code_in(code: types.CodeType) -> Iterator[tuple[types.CodeType, list[dis.Instruction]]]:
+    yield code, [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    for each in code.co_consts:
+        if isinstance(each, types.CodeType):
+            yield from _code_in(each)
+
+
+def _loads(code: types.CodeType, step: dis.Instruction) -> tuple[str, ...]:
+    """The variables whose values it pushes. A fast load of a cell is only for a closure."""
+    if step.opname == "LOAD_DEREF":
+        return (step.argval,)
+    if "LOAD_FAST" not in step.opname:
+        return ()
+    names = step.argval if isinstance(step.argval, tuple) else (step.argval,)
+    return tuple(name for name in names if name not in code.co_cellvars + code.co_freevars)
+
+
+def _item(mapping: Mapping[str, Any], name: str, kernel: Any) -> Any:
+    return mapping[name]
+
+
+def _content(cell: types.CellType, kernel: Any) -> Any:
     try:
         return cell.cell_contents
     except ValueError:
@@ -178,9 +234,7 @@ def _is_harmless(value: Any) -> bool:
     if isinstance(value, type) or callable(value):
         is_number = isinstance(value, type) and issubclass(value, np.number)
         in_math = getattr(value, "__module__", None) == "math"
-        return (
-            is_number or in_math or any(value is each for each in (*_BUILTINS, np.dtype, np.prod))
-        )
+        return is_number or in_math or any(value is each for each in _CALLABLES)
     if type(value) is tuple:
         return all(map(_is_harmless, value))
     return _equal_constants(value, value)

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-import numpy as np
 from numpy.typing import DTypeLike
 
 from memruntime.errors import ArgumentError, ArgumentTypeError
@@ -20,6 +18,7 @@ from memruntime.kernels.graph.instructions import (
     Download,
     Instruction,
     Upload,
+    frozen,
 )
 from memruntime.kernels.protocol import Kernel
 from memruntime.layout.layout import Layout
@@ -92,7 +91,7 @@ class Graph:
                 f"{kernel!r} is no kernel object, which a graph needs to know its outputs; pass "
                 "mr.concat or the like or an instance of a mr.Kernel, or use manager.capture"
             )
-        args, kwargs = tuple(map(_frozen, args)), {k: _frozen(v) for k, v in kwargs.items()}
+        args, kwargs = tuple(map(frozen, args)), {k: frozen(v) for k, v in kwargs.items()}
         return self._record(Call(_ids(inputs), _ids(outputs), kernel, args, kwargs))
 
     def download(self, ids: Ids) -> Graph:
@@ -165,8 +164,3 @@ def _ids(ids: Any) -> tuple[Hashable, ...]:
                 "upload or constant"
             ) from None
     return listed
-
-
-def _frozen(argument: Any) -> Any:
-    """A later change to a list or an array must not part `run` from its `setup`."""
-    return copy.copy(argument) if isinstance(argument, (list, dict, np.ndarray)) else argument

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from memruntime.kernels.batch import Operand, Spec
 from memruntime.kernels.protocol import Kernel
@@ -55,3 +58,8 @@ class Call(Instruction):
 @dataclass(frozen=True, eq=False)
 class Download(Instruction):
     to_host: bool
+
+
+def frozen(argument: Any) -> Any:
+    """A later change to a list or an array must not part `run` from its `setup`."""
+    return copy.copy(argument) if isinstance(argument, (list, dict, np.ndarray)) else argument

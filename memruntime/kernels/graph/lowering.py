@@ -16,11 +16,11 @@ from memruntime.capture import recording as capture
 from memruntime.capture.recording import Recording, Source
 from memruntime.capture.segment import labelled
 from memruntime.capture.values import constant_key
-from memruntime.errors import CaptureError, Error
+from memruntime.errors import Error
 from memruntime.kernels import purity
 from memruntime.kernels.batch import Batch, Operand, Spec, allocate, in_scope
 from memruntime.kernels.context import KernelContext
-from memruntime.kernels.graph.instructions import Call, Constant, Download, Upload
+from memruntime.kernels.graph.instructions import Call, Constant, Download, Upload, frozen
 from memruntime.kernels.graph.schedule import Step, Value
 from memruntime.kernels.graph.traffic import Run
 from memruntime.kernels.protocol import Kernel, run_checked
@@ -40,6 +40,7 @@ class Lowered:
         self.guards: dict[int, tuple[Kernel, purity.Guards]] = {}  # of the recorded kernels, by id
         self._allocator = allocator
         self._changeable = changeable  # the ids of kernels whose constants have changed before
+        self._python_has_run = False  # an earlier kernel's runs each time
         self._operands: dict[Value, Operand] = {}
         self._input_ids: dict[Value, Hashable] = {}  # of the values that may be smaller
         with self.recording.active():
@@ -90,16 +91,8 @@ class Lowered:
         kernel, recording = call.kernel, self.recording
         scratch: list[Any] = [self._operands[value] for value in step.scratch]
         operands, first = [*writes, *reads, *scratch], len(recording.steps)
-        frozen = id(kernel) not in self._changeable and _is_frozen(
-            (*call.args, *call.kwargs.values())
-        )
-        guards = purity.guards_of(kernel, ["run"]) if frozen else None
-        if guards is not None:
-            try:
-                context = KernelContext(self._allocator, scratch)
-                run_checked(kernel, context, writes, reads, call.args, call.kwargs)
-            except CaptureError:  # it needs the host, and has had no other effect
-                guards, recording.refusal = None, None
+        guards = self._record_run(call, KernelContext(self._allocator, scratch), writes, reads)
+        self._python_has_run |= guards is None
         smaller = {
             len(writes) + at: self._input_ids[v] for at, v in enumerate(step.reads) if v.or_smaller
         }
@@ -128,19 +121,39 @@ class Lowered:
         )
         recording.call(capture.Call(run, private), [_as_tensor(each) for each in operands], intents)
 
+    def _record_run(
+        self, call: Call, context: KernelContext, writes: list[Any], reads: list[Any]
+    ) -> purity.Guards | None:
+        """None if its Python must run each time. It has then had no effect but on the steps."""
+        guards = purity.guards_of(call.kernel, ["run"])
+        if guards is None or id(call.kernel) in self._changeable:
+            return None
+        if self._python_has_run and purity.reads_data(guards):  # that could change it in mid-run
+            return None
+        args, kwargs = list(map(frozen, call.args)), {k: frozen(v) for k, v in call.kwargs.items()}
+        try:
+            before = list(map(_state_of, (*args, *kwargs.values())))
+            run_checked(call.kernel, context, writes, reads, args, kwargs)
+            same = before == list(map(_state_of, (*args, *kwargs.values())))
+        except Exception:  # it needs the host, or else it will fail again when it runs
+            same = False
+        refusal, self.recording.refusal = self.recording.refusal, None
+        return guards if same and refusal is None else None
+
     def _call(self, call: capture.Call, operands: list[Operand], intents: list[int]) -> None:
         self.recording.call(call, [_as_tensor(each) for each in operands], intents)
 
 
-def _is_frozen(value: Any) -> bool:
-    """Lists, dicts and arrays were copied when the instruction was made."""
-    if isinstance(value, dict | list | tuple):
-        return all(map(_is_frozen, value.values() if isinstance(value, dict) else value))
-    try:
-        constant_key(value)
-    except TypeError:
-        return isinstance(value, np.ndarray | Tensor)
-    return True
+def _state_of(argument: Any) -> Hashable:
+    """`TypeError` if the caller could change it: only the outermost list, dict or array is a copy."""
+    if type(argument) is np.ndarray and not argument.dtype.hasobject:
+        return argument.shape, argument.tobytes()
+    if type(argument) in (list, tuple, dict):
+        inside = [*argument, *argument.values()] if type(argument) is dict else argument
+        return tuple(
+            id(each) if isinstance(each, Tensor) else constant_key(each) for each in inside
+        )
+    return id(argument) if isinstance(argument, Tensor) else constant_key(argument)
 
 
 def _as_tensor(operand: Operand) -> Tensor:
