@@ -10,6 +10,7 @@ from fnmatch import fnmatchcase
 from memruntime.errors import ArgumentError
 from memruntime.tools.bench import (
     allocation,
+    captured,
     concats,
     copies,
     fills,
@@ -40,6 +41,7 @@ _JOBS = (
     operators,
     graphs,
     tiles,
+    captured,
     startup,
     waste,
 )
