@@ -231,10 +231,13 @@ def main(weights, side=224, runs=5):
             times[name].append(time.perf_counter() - start)
             np.testing.assert_allclose(logits, expected, atol=1e-4 * np.abs(expected).max())
     print(f"class {logits.argmax()}; the logits agree with NumPy")
-    held = {"captured": fast.arena_bytes, "pyopencl": (plain.image_bytes - before) / (1 + runs)}
+    made = (plain.image_bytes - before) / (1 + runs)
+    memory = {
+        "captured": f"{fast.arena_bytes / 2**20:.2f} MiB of temporaries, allocated once",
+        "pyopencl": f"{made / 2**20:.2f} MiB of new images at each run",
+    }
     for name in ways:
-        milliseconds = statistics.median(times[name][1:]) * 1e3
-        print(f"{name}: {milliseconds:.2f} ms, {held[name] / 2**20:.2f} MiB for temporaries")
+        print(f"{name}: {statistics.median(times[name][1:]) * 1e3:.2f} ms, {memory[name]}")
 
 
 if __name__ == "__main__":
