@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from numpy.typing import DTypeLike
 
@@ -21,6 +21,9 @@ from memruntime.storage.heap import Heap
 from memruntime.storage.runtime import Runtime
 from memruntime.storage.shortage import prune_mirrors
 from memruntime.tensor import BufferView, Storage, TextureView
+
+if TYPE_CHECKING:
+    from memruntime.allocators.snapshot import Snapshot
 
 _new = object.__new__
 
@@ -104,23 +107,40 @@ class Allocator(Heap):
             raise StateError("a leak report needs MemoryManager(debug=True) or MEMRUNTIME_DEBUG=1")
         return self.debugger.leak_report()
 
+    def report(self) -> str:
+        """What `memruntime stats` would say of it now. Lines need `record=True`."""
+        from memruntime.reports import findings, text
+
+        return text.render(findings.build_report("", self._observe()))
+
     def snapshot(self, path: str | os.PathLike[str] | None = None) -> dict[str, Any]:
         """The state of the pool as plain data. With a path, also saved for `memruntime stats`."""
         from memruntime.allocators import snapshot
 
-        traffic = dataclasses.asdict(self.runtime.traffic)
-        data = snapshot.capture(self.pool, self.stats(), self.device.name, traffic, self.recorder)
+        data = snapshot.as_data(self._observe())
         if path is not None:
             snapshot.save(data, path)
         return data
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write every allocation so far as a trace, for `memruntime stats` and `plan`."""
-        from memruntime.allocators import snapshot
+        from memruntime.allocators.traces import write_trace
 
         if self.recorder is None:
             raise StateError("a trace needs MemoryManager(record=True) or MEMRUNTIME_RECORD=1")
-        snapshot.save_trace(self.recorder, path)
+        trace = self.recorder.ledger.whole_trace()
+        if trace is None:
+            raise StateError(
+                "the run is too long for a trace of every allocation; snapshot(path) saves its "
+                "peaks, its totals and its latest allocations"
+            )
+        write_trace(path, trace)
+
+    def _observe(self) -> Snapshot:
+        from memruntime.allocators.snapshot import observe
+
+        traffic = dataclasses.asdict(self.runtime.traffic)
+        return observe(self.pool, self.stats(), self.device.name, traffic, self.recorder)
 
     def _settle(self) -> None:
         if not self.device.refusal:

@@ -31,8 +31,9 @@ from memruntime.layout.scopes import GLOBAL
 from memruntime.layout.strides import Shape, ShapeLike
 from memruntime.locking import locked
 from memruntime.sizes import parse_size
-from memruntime.storage.runtime import Runtime, Traffic
+from memruntime.storage.runtime import Runtime
 from memruntime.storage.shortage import host_array
+from memruntime.storage.traffic import Traffic
 from memruntime.tensor import BufferView, Storage, Tensor, standalone_scope
 from memruntime.transfer import actions, asynchronous, copying
 

@@ -7,13 +7,15 @@ import pytest
 
 import memruntime as mr
 from memruntime.allocators import snapshot
-from memruntime.allocators.history import Recorder
 from memruntime.allocators.pool import Pool
 from memruntime.allocators.pooled import PooledPool
+from memruntime.allocators.recorder import Recorder
+from memruntime.allocators.stacks import Site
 from memruntime.allocators.traces import read_trace
-from memruntime.tools.stats.report import build_report
+from memruntime.reports.findings import build_report
 
 VERSION_1 = Path(__file__).parent / "data" / "snapshot-v1.json"
+HERE = Site("here")
 
 
 @pytest.mark.parametrize("kind", ["pooled", "naive"])
@@ -122,7 +124,7 @@ def test_the_timeline_follows_a_pool_that_shrinks():
     recorder = Recorder(pool, pool)
     first, _ = recorder.take(5), recorder.take(16)
     recorder.give(first)
-    history = recorder.history()
+    history = recorder.ledger.history()
     _, requested, reserved = history.timeline()
     assert (requested.tolist(), reserved.tolist()) == ([5, 21, 16], [8, 24, 16])
     assert history.peaks() == [(1, 24), (1, 24)]
@@ -130,11 +132,11 @@ def test_the_timeline_follows_a_pool_that_shrinks():
 
 def history_with_a_move(tmp_path):
     pool = PooledPool()
-    recorder = Recorder(pool, pool, lambda: "here")
+    recorder = Recorder(pool, pool, site=lambda kind: HERE)
     recorder.give(recorder.take(8 << 20))
     recorder.take(1 << 19)
     recorder.take(9 << 20)
-    data = snapshot.capture(pool, pool.stats(), "", {}, recorder)
+    data = snapshot.as_data(snapshot.observe(pool, pool.stats(), "", {}, recorder))
     snapshot.save(data, tmp_path / "pool.json")
     return data
 
@@ -181,7 +183,7 @@ def test_a_history_can_be_taken_while_threads_allocate():
     for thread in threads:
         thread.start()
     while any(thread.is_alive() for thread in threads):
-        history = recorder.history()
+        history = recorder.ledger.history()
         assert (history.lower < history.upper).all()
-    history = recorder.history()
+    history = recorder.ledger.history()
     assert len(history) == 9000 and not history.live_at(history.end - 1).size

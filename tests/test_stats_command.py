@@ -13,8 +13,8 @@ from click.testing import CliRunner
 from memruntime.allocators.replay import replay
 from memruntime.allocators.snapshot import BlockState, SlabState
 from memruntime.allocators.traces import Trace, read_trace, write_trace
+from memruntime.reports.findings import PARTS, slab_map
 from memruntime.tools.cli import main
-from memruntime.tools.stats.report import PARTS, slab_map
 
 HEADER = "id,lower,upper,size\n"
 VERSION_1 = str(Path(__file__).parent / "data" / "snapshot-v1.json")
@@ -218,7 +218,7 @@ def test_a_script_runs_as_python_would_run_it(folder, python, ending):
     plain = python(*arguments)
     watched = python("-m", "memruntime", "stats", "--run", *arguments)
     assert (watched.returncode, watched.stdout) == (plain.returncode, plain.stdout)
-    note = "sub/script.py made no MemoryManager, so there is nothing to report.\n"
+    note = "sub/script.py used no OpenCL memory, so there is nothing to report.\n"
     assert watched.stderr == plain.stderr + note
 
 

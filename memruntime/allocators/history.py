@@ -1,21 +1,18 @@
-"""A record of every allocation of a pool, for traces and reports."""
+"""What was allocated, when and by whom, for traces and reports."""
 
 from __future__ import annotations
 
-import itertools
-from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from memruntime.allocators.blocks import SLAB_SPACING, Block, Key, Source
 from memruntime.allocators.lifetimes import Ints
-from memruntime.allocators.pool import Pool
+from memruntime.allocators.stacks import Site
 from memruntime.allocators.traces import Trace
-from memruntime.locking import locked
+
+SIZE_CLASSES = 256 * 4 ** np.arange(28)  # the largest size of each
 
 
 class Moves(NamedTuple):
@@ -40,6 +37,32 @@ class Stays(NamedTuple):
     slab_size: Ints
 
 
+class Outline(NamedTuple):
+    """The requested and reserved bytes, from each time on."""
+
+    time: Ints
+    ns: Ints
+    requested: Ints
+    reserved: Ints
+
+
+class Dropped(NamedTuple):
+    """The totals of the blocks that a long run's history no longer lists."""
+
+    site_allocations: Ints  # for each of its sites
+    site_bytes: Ints
+    class_allocations: Ints  # for each of `SIZE_CLASSES`
+    class_bytes: Ints
+
+
+class Earlier(NamedTuple):
+    """Before the time `until`, only the largest blocks and those live at a peak are listed."""
+
+    until: int
+    outline: Outline
+    dropped: Dropped
+
+
 @dataclass(frozen=True, eq=False)
 class History:
     """A column for each fact, and a row for each block in order of birth.
@@ -59,10 +82,13 @@ class History:
     image: Ints  # 0 or 1
     reserved_at_lower: Ints  # by the pool, just after the allocation
     reserved_at_upper: Ints
+    ns_at_lower: Ints  # by the process's clock. In a replay each event takes a microsecond
+    ns_at_upper: Ints
     site: Ints  # an index into `sites`
-    sites: Sequence[str]
+    sites: Sequence[Site]
     names: Sequence[str]
     moves: Moves
+    earlier: Earlier | None = None
 
     def __len__(self) -> int:
         return len(self.lower)
@@ -92,6 +118,29 @@ class History:
         """The blocks that are neither scratch memory nor mirrors."""
         return np.flatnonzero((self.requested > 0) | (self.size == 0))
 
+    def held(self) -> Ints:
+        """The bytes that each block counts for. Scratch counts for the line that caused it."""
+        return np.where(self.requested, self.requested, self.size)
+
+    def largest_rows(self, count: int) -> Ints:
+        """By bytes times lifetime, in order of birth."""
+        area = (self.upper - self.lower) * self.size.astype(float)
+        return np.sort(np.argsort(-area, kind="stable")[:count])
+
+    def outline(self) -> Outline:
+        """Of the whole run, what was dropped included."""
+        times, requested, reserved = self.timeline()
+        known = np.concatenate([self.lower, self.upper])
+        order = np.argsort(known, kind="stable")
+        clock = np.concatenate([self.ns_at_lower, self.ns_at_upper])[order]
+        ns = clock[np.searchsorted(known[order], times)]  # a move is timed by the next event
+        listed = Outline(times, ns, requested, reserved)
+        if self.earlier is None:
+            return listed
+        later = times >= self.earlier.until
+        pairs = zip(self.earlier.outline, listed, strict=True)
+        return Outline(*(np.concatenate([old, new[later]]) for old, new in pairs))
+
     def timeline(self) -> tuple[Ints, Ints, Ints]:
         """The time of each event, and the requested and reserved bytes just after it."""
         freed, moves = self.upper < self.end, self.moves
@@ -111,112 +160,30 @@ class History:
 
     def as_trace(self) -> Trace:
         """The caller's own allocations, at the sizes asked for."""
-        rows = self.callers_rows()
-        ids = [f"{self.names[row]} #{row}" if self.names[row] else str(row) for row in rows]
-        return Trace(ids, self.lower[rows], self.upper[rows], self.requested[rows])
+        return trace_of(self.callers_rows(), self.names, self.lower, self.upper, self.requested)
 
 
-_BIRTH = (
-    "lower",
-    "requested",
-    "size",
-    "offset",
-    "slab",
-    "slab_size",
-    "image",
-    "reserved_at_lower",
-    "site",
-)
-NUMBER_COLUMNS = (*_BIRTH, "upper", "reserved_at_upper")
+def by_size_class(sizes: Ints) -> tuple[Ints, Ints]:
+    """How many sizes each of `SIZE_CLASSES` has, and their sum."""
+    return tally(np.searchsorted(SIZE_CLASSES, sizes), sizes, len(SIZE_CLASSES))
 
 
-class Recorder:
-    """Wraps a pool. `site()` names the line that is allocating.
-
-    Each event is one atomic append to a log, so a free needs no lock. A block is
-    known by the time of its birth, and a site by that of its first block.
-    """
-
-    def __init__(self, source: Source, pool: Pool, site: Callable[[], str] = str) -> None:
-        self._source = source
-        self._pool = pool
-        self._site = site
-        self._clock = itertools.count()
-        self._births = array("q")
-        self._deaths = array("q")
-        self._live: dict[Block, int] = {}
-        self._sites: dict[str, int] = {}
-        self._names: dict[int, str] = {}
-        self._moves = array("q")
-        # Not a method: the pool must not keep its recorder, and thus itself, alive.
-        pool.on_move = partial(_log_move, self._moves, self._live, self._clock)
-
-    def take(self, key: Key) -> Block:
-        block = self._source.take(key)
-        locked(self._pool.lock, self._log_birth, block, self._site())  # so that it misses no move
-        return block
-
-    def _log_birth(self, block: Block, site: str) -> None:
-        now, slab = next(self._clock), block.slab
-        self._births.extend(
-            (
-                now,
-                block.charged,
-                block.size,
-                block.offset,
-                slab.address // SLAB_SPACING,
-                slab.size,
-                slab.is_image,
-                self._pool.reserved,
-                self._sites.setdefault(site, now),
-            )
-        )
-        self._live[block] = now
-
-    def give(self, block: Block) -> None:
-        born, now = self._live.pop(block), next(self._clock)
-        if block.name:
-            self._names[born] = block.name
-        self._source.give(block)
-        self._deaths.extend((born, now, self._pool.reserved))
-
-    def settle(self) -> None:
-        self._source.settle()
-
-    def history(self) -> History:
-        # In this order, every event has its birth and every birth its site, whatever threads do.
-        moves = Moves(*_rows(self._moves, len(Moves._fields)).T)
-        born, died, reserved = _rows(self._deaths, 3).T
-        births = _rows(self._births, len(_BIRTH))
-        sites = {first: site for site, first in self._sites.copy().items()}
-        end = next(self._clock)
-        columns = dict(zip(_BIRTH, births[np.argsort(births[:, 0])].T, strict=True))
-        freed = np.searchsorted(columns["lower"], born)
-        for name, values, if_live in (("upper", died, end), ("reserved_at_upper", reserved, 0)):
-            columns[name] = np.full(len(births), if_live, np.int64)
-            columns[name][freed] = values
-        firsts, columns["site"] = np.unique(columns["site"], return_inverse=True)
-        names = {time: block.name for block, time in self._live.copy().items()} | self._names
-        moves = moves._replace(row=np.searchsorted(columns["lower"], moves.row))
-        in_time = moves.time < columns["upper"][moves.row]  # another thread may have just freed it
-        return History(
-            moves=Moves(*(column[in_time] for column in moves)),
-            end=end,
-            sites=[sites[first] for first in firsts.tolist()],
-            names=[str(names.get(time) or "") for time in columns["lower"].tolist()],
-            **columns,
-        )
+def tally(groups: Ints, sizes: Ints, count: int) -> tuple[Ints, Ints]:
+    sums: Ints = np.zeros(count, np.int64)
+    np.add.at(sums, groups, sizes)
+    return np.bincount(groups, minlength=count), sums
 
 
-def _log_move(
-    log: array[int], live: dict[Block, int], clock: Iterator[int], block: Block, reserved: int
-) -> None:
-    if (born := live.get(block)) is not None:
-        slab = block.slab
-        number = slab.address // SLAB_SPACING
-        log.extend((next(clock), born, block.offset, number, slab.size, reserved))
+def coarsened(outline: Outline, points: int) -> Outline:
+    """At most `points`. Each is the highest of its stretch of time, so no peak is lost."""
+    if len(outline.time) <= points:
+        return outline
+    stretch = outline.time >> int(outline.time[-1] // points).bit_length()
+    starts = np.flatnonzero(np.diff(stretch, prepend=-1))
+    highest = (np.maximum.reduceat(column, starts) for column in outline[2:])
+    return Outline(outline.time[starts], outline.ns[starts], *highest)
 
 
-def _rows(log: array[int], width: int) -> Ints:
-    # NumPy gets a copy, since an array that lends its buffer cannot grow.
-    return np.frombuffer(log[:], np.int64).reshape(-1, width)
+def trace_of(rows: Ints, names: Sequence[str], lower: Ints, upper: Ints, size: Ints) -> Trace:
+    ids = [f"{names[row]} #{row}" if names[row] else str(row) for row in rows.tolist()]
+    return Trace(ids, lower[rows], upper[rows], size[rows])

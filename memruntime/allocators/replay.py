@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import numpy as np
 
-from memruntime.allocators.history import Recorder
 from memruntime.allocators.planner import MAX_TOTAL_BYTES
 from memruntime.allocators.pool import Pool
+from memruntime.allocators.recorder import Recorder
 from memruntime.allocators.snapshot import Snapshot, observe
+from memruntime.allocators.stacks import NOWHERE, Site
 from memruntime.allocators.traces import Trace
 from memruntime.errors import ArgumentError
 
@@ -45,11 +46,21 @@ def replay(
 
 
 def recorded_replay(
-    trace: Trace, pool: Pool, progress: Progress = lambda done, total: None
+    trace: Trace,
+    pool: Pool,
+    progress: Progress = lambda done, total: None,
+    sites: Sequence[Site] = (),
 ) -> Snapshot:
-    """The pool after a replay, with a history whose blocks are named by the trace's ids."""
-    recorder = Recorder(pool, pool)
+    """The pool after a replay, with a history whose blocks have the trace's ids and `sites`."""
+    order = np.argsort(trace.lower, kind="stable").tolist()
+    coming = (sites[row] for row in (order if sites else ()))
+    recorder = Recorder(pool, pool, site=lambda kind: next(coming, NOWHERE), recent=None)
     replay(trace, recorder.take, recorder.give, progress)
-    names = [trace.ids[row] for row in np.argsort(trace.lower, kind="stable").tolist()]
-    history = dataclasses.replace(recorder.history(), names=names)
+    history = recorder.ledger.history()
+    history = dataclasses.replace(
+        history,
+        names=[trace.ids[row] for row in order],
+        ns_at_lower=1000 * history.lower,
+        ns_at_upper=1000 * history.upper,
+    )
     return dataclasses.replace(observe(pool, pool.stats(), "", {}, None), history=history)

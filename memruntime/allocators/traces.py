@@ -15,6 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from memruntime.allocators.inputs import read_bytes
 from memruntime.allocators.numerals import Numerals
 from memruntime.errors import ArgumentError, FileError
 from memruntime.files import write_whole
@@ -95,8 +96,6 @@ class TraceFile:
             self._header, self.trace = _parse(
                 self._data, progress or (lambda done, total: None), read_offsets
             )
-        except OSError as error:
-            raise FileError(f"{os.fspath(path)}: cannot read: {error.strerror}") from error
         except _Fault as fault:
             row = f", row {fault.row}" if fault.row else ""
             raise FileError(f"{os.fspath(path)}{row}: {fault.cause}") from None
@@ -201,12 +200,7 @@ class _Fault(Exception):
 
 
 def _read_within_limits(path: str | os.PathLike[str]) -> bytes:
-    with open(path, "rb") as file:
-        # A pipe has no size to ask for, so the read is capped as well.
-        too_large = os.fstat(file.fileno()).st_size > MAX_FILE_BYTES
-        data = b"" if too_large else file.read(MAX_FILE_BYTES + 1)
-    if too_large or len(data) > MAX_FILE_BYTES:
-        raise _Fault(f"the file is over the limit of {MAX_FILE_BYTES >> 20} MiB")
+    data = read_bytes(path, MAX_FILE_BYTES)
     if max(data.count(b"\n"), data.count(b"\r")) > MAX_ROWS + 1:
         raise _Fault(f"the file is over the limit of {MAX_ROWS:,} rows")
     return data

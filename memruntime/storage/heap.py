@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any
 
 from memruntime.allocators.blocks import Block, Key, Request, Source
-from memruntime.allocators.history import Recorder
 from memruntime.allocators.pool import Pool
 from memruntime.allocators.pooled import PooledPool
+from memruntime.allocators.recorder import Recorder
 from memruntime.device.images import ImageShape
 from memruntime.device.slabs import image_alignment
 from memruntime.errors import ArgumentError, OutOfMemoryError
@@ -17,7 +17,7 @@ from memruntime.layout.layout import Layout
 from memruntime.layout.scopes import GLOBAL
 from memruntime.locking import locked
 from memruntime.storage.backing import DeviceBacking
-from memruntime.storage.debug import GUARD_BYTES, Debugger, calling_line
+from memruntime.storage.debug import GUARD_BYTES, Debugger
 from memruntime.storage.replicas import Replicas
 from memruntime.storage.runtime import Runtime
 from memruntime.storage.shortage import rescue
@@ -54,7 +54,9 @@ class Heap:
         )
         self.debugger = Debugger(self.pool, runtime) if runtime.debug else None
         source: Source = self.debugger or self.pool
-        self.recorder = Recorder(source, self.pool, calling_line) if runtime.record else None
+        self.recorder = (
+            Recorder(source, self.pool, runtime.transfer_log) if runtime.record else None
+        )
         self.source = source = self.recorder or source
         self.take, self.give, self.detach = source.take, source.give, self.pool.detach
         # The most that a command takes where it can work in parts. A CPU's fits its cache.

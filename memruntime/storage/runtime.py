@@ -11,7 +11,6 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 import pyopencl as cl
@@ -29,23 +28,11 @@ from memruntime.storage.hostpool import HostPool
 from memruntime.storage.replicas import Replicas
 from memruntime.storage.spill import Spill
 from memruntime.storage.storage import View
+from memruntime.storage.traffic import new_traffic
 
 T = TypeVar("T")
 
 _CLOSED = "the manager is closed; download results before close(), or make a new MemoryManager"
-
-
-@dataclass(slots=True)
-class Traffic:
-    """Bytes moved by direction, and the hidden copies that kept buffers and images in step."""
-
-    uploaded_bytes: int = 0
-    downloaded_bytes: int = 0
-    copied_bytes: int = 0
-    syncs_to_image: int = 0
-    syncs_to_buffer: int = 0
-    synced_bytes: int = 0
-    realigned_bytes: int = 0  # of those copied: for launches on dense views at odd offsets
 
 
 class Recorder(Protocol):
@@ -95,7 +82,7 @@ class Runtime:
         self.budget = Budget(limit, self.lock)
         self.host = HostPool(device, self.lock)
         self.spill = None if spill is None else Spill(HostPool(device, self.lock, spill))
-        self.traffic = Traffic()
+        self.traffic, self.transfer_log = new_traffic(record)
         self.heaps: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         self.mirrored: weakref.WeakSet[Replicas] = weakref.WeakSet()  # may hold unviewed images
         self.adopted: weakref.WeakValueDictionary[int, Replicas] = weakref.WeakValueDictionary()

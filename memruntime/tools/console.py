@@ -17,6 +17,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
 from memruntime.errors import FileError
+from memruntime.reports.text import printable
 
 # Files are opened by code that reports a fault in one line, so click checks nothing.
 PATH = click.Path(path_type=Path, readable=False)
@@ -25,11 +26,6 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON i
 plot_option = click.option("--plot", type=PATH, metavar="FILE", help="Draw a .png or .svg picture.")
 
 _PIPE_WIDTH = 100_000
-
-
-def printable(text: str) -> str:
-    """The text with escapes for what would steer a terminal, or could not be encoded."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def table(

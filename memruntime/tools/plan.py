@@ -9,9 +9,13 @@ from pathlib import Path
 
 import click
 
+from memruntime.allocators.inputs import is_json
+from memruntime.allocators.lifetimes import Ints
 from memruntime.allocators.planner import Plan, plan
+from memruntime.allocators.pytorch import read_snapshot_or_profiles
+from memruntime.allocators.snapshot import Snapshot
 from memruntime.allocators.stats import format_bytes
-from memruntime.allocators.traces import Trace, TraceFile
+from memruntime.allocators.traces import Trace, TraceFile, write_trace
 from memruntime.errors import ArgumentError, FileError
 from memruntime.tools.console import (
     PATH,
@@ -27,7 +31,7 @@ from memruntime.tools.plots import check_plot_path, draw_blocks, saved_figure, s
 
 
 @click.command("plan")
-@click.argument("file", type=PATH, metavar="FILE.csv")
+@click.argument("file", type=PATH, metavar="FILE")
 @click.option("-o", "--output", type=PATH, metavar="OUT.csv", help="Write the blocks and offsets.")
 @click.option(
     "--seconds",
@@ -44,16 +48,16 @@ def command(
 ) -> None:
     """Place blocks of known lifetimes in one small arena.
 
-    FILE.csv has the columns id,lower,upper,size and optionally alignment. A block is live from
-    lower up to, but not at, upper. Offsets already in the file are replaced. OUT.csv may be
-    FILE.csv itself, and keeps its other columns.
+    FILE is CSV with the columns id,lower,upper,size and optionally alignment. A block is live from
+    lower up to, but not at, upper. Offsets already in the file are replaced. OUT.csv may be FILE
+    itself, and keeps its other columns. FILE may also be a .json trace of PyTorch's profiler.
     """
     if not 0 <= seconds < math.inf:
         raise click.BadParameter("must be a finite number, 0 or more", param_hint="--seconds")
     if plot:
         check_plot_path(plot)
     check_outputs((output, plot))
-    check_outputs((plot,), keep=[file])
+    check_outputs((plot, output if is_json(file) else None), keep=[file])
     source, result, elapsed = _read_and_plan(file, seconds)
     trace = source.trace
     if output:
@@ -72,14 +76,31 @@ def command(
         show(facts(_rows(result, elapsed)))
 
 
-def _read_and_plan(file: Path, seconds: float) -> tuple[TraceFile, Plan, float]:
+class _JsonFile:
+    """Of several devices, the one with the highest peak."""
+
+    def __init__(self, path: Path) -> None:
+        content = read_snapshot_or_profiles(path)
+        if isinstance(content, Snapshot):
+            raise FileError(
+                f"{path}: this is a snapshot; make a trace of it with `memruntime stats --save-trace`"
+            )
+        self.trace = content[0].trace
+        if len(content) > 1:
+            click.echo(f"Planning {content[0].device}, which has the highest peak.", err=True)
+
+    def write_plan(self, path: Path, offsets: Ints) -> None:
+        write_trace(path, self.trace, offsets)
+
+
+def _read_and_plan(file: Path, seconds: float) -> tuple[TraceFile | _JsonFile, Plan, float]:
     with progress_bar() as bar:
         task = bar.add_task("reading", total=None)
 
         def advance(done: int, total: int) -> None:
             bar.update(task, completed=done, total=total)
 
-        source = TraceFile(file, advance)
+        source = _JsonFile(file) if is_json(file) else TraceFile(file, advance)
         trace = source.trace
         bar.reset(task, description="planning")
         started = time.monotonic()

@@ -9,7 +9,7 @@ import os
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 from memruntime.allocators.stats import format_bytes
 from memruntime.errors import FileError
 from memruntime.files import write_whole
-from memruntime.tools.console import printable
+from memruntime.reports.text import printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -54,15 +54,36 @@ def set_title(axes: Axes, text: str) -> None:
     axes.set_title(printable(text), loc="left", parse_math=False)
 
 
+def add_legend(axes: Axes, colors: dict[str, Any]) -> None:
+    """Below the axes. The labels hold users' names and code, so they too are plain text."""
+    from matplotlib.patches import Patch
+
+    patches = [Patch(facecolor=color, edgecolor="0.2", linewidth=0.3) for color in colors.values()]
+    legend = axes.legend(
+        patches,
+        ["."] * len(colors),  # it would leave out one that begins with an underscore
+        loc="upper left",
+        bbox_to_anchor=(0, -0.16),
+        ncols=2,
+        frameon=False,
+        fontsize="small",
+    )
+    for text, label in zip(legend.get_texts(), colors, strict=True):
+        text.set(text=printable(label), parse_math=False)
+
+
 def draw_blocks(
     axes: Axes,
     lower: ArrayLike,
     upper: ArrayLike,
     address: ArrayLike,
     size: ArrayLike,
-    color: str | None = None,
+    color: Any = None,
 ) -> None:
-    """Draw each block as a rectangle, with time across and address up."""
+    """Draw each block as a rectangle, with time across and address up.
+
+    `color` is one for all of them, or one for each.
+    """
     from matplotlib import colormaps
     from matplotlib.collections import PolyCollection
 
@@ -73,7 +94,7 @@ def draw_blocks(
     palette = colormaps["tab20"]
     rectangles = PolyCollection(
         list(corners.reshape(-1, 4, 2)),
-        facecolors=color or palette(np.arange(len(corners)) % palette.N),
+        facecolors=palette(np.arange(len(corners)) % palette.N) if color is None else color,
         edgecolors="0.2",
         linewidths=0.3 if outlined else 0,
         rasterized=not outlined,

@@ -1,4 +1,7 @@
-"""Running a user's program in this process, as `python` would."""
+"""Running a user's program in this process, as `python` would.
+
+`stats --run` loads this file by its path, before the package may be imported.
+"""
 
 from __future__ import annotations
 
@@ -13,8 +16,6 @@ import types
 from collections.abc import Sequence
 from pathlib import Path
 
-from memruntime.errors import FileError
-
 _INTERRUPTED = 130
 
 
@@ -24,6 +25,8 @@ def check_script(script: str) -> None:
         if not os.path.isdir(script):
             open(script, "rb").close()
     except OSError as error:
+        from memruntime.errors import FileError
+
         raise FileError(f"{script}: cannot read: {error.strerror}") from error
 
 

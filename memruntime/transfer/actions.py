@@ -100,10 +100,10 @@ def sync(heap: Heap, target: Any, source: Any, start: int, stop: int) -> None:
         copy_regions(heap.device, target, span, source, span)
     elif host is source:
         exchange(heap, target, span, host.slab.host[start:stop], True)
-        traffic.uploaded_bytes += nbytes
+        traffic.add_hidden("uploaded_bytes", nbytes)
     else:
         exchange(heap, source, span, host.slab.host[start:stop], False)
-        traffic.downloaded_bytes += nbytes
+        traffic.add_hidden("downloaded_bytes", nbytes)
 
 
 def _direct_rect(image: Any, layout: Layout, region: Layout) -> Rect | None:

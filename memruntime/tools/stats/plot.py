@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from memruntime.allocators.history import History
+from memruntime.allocators.history import History, coarsened
 from memruntime.allocators.lifetimes import Ints
 from memruntime.allocators.planner import plan
 from memruntime.allocators.snapshot import SlabState, Snapshot
 from memruntime.allocators.stats import format_bytes
-from memruntime.tools.plots import draw_blocks, saved_figure, scale_to_bytes, set_title
-from memruntime.tools.stats.report import largest_slabs
+from memruntime.reports.findings import largest_slabs
+from memruntime.reports.text import short
+from memruntime.tools.plots import add_legend, draw_blocks, saved_figure, scale_to_bytes, set_title
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -26,11 +28,14 @@ _MAX_BLOCKS = 30_000
 _MAX_SLAB_ROWS = 24
 _TIME = "time, in allocations, frees and moves"
 _SLAB_COLOR = "0.88"
+_OTHER_COLOR = "0.45"
+_LINE_COLORS = [f"C{index}" for index in (0, 1, 2, 3, 4, 5, 6, 8, 9)]  # C7 is grey
+_PLACE_CELLS, _LABEL_CELLS = 40, 68
 
 
 def draw(path: Path, titled: Sequence[tuple[str, Snapshot]]) -> None:
     """A panel for each snapshot."""
-    with saved_figure(path, 7 * len(titled)) as figure:
+    with saved_figure(path, 8 * len(titled)) as figure:
         panels = figure.subfigures(len(titled), squeeze=False)[:, 0]
         for panel, (title, snapshot) in zip(panels, titled, strict=True):
             if snapshot.history:
@@ -44,14 +49,11 @@ def draw(path: Path, titled: Sequence[tuple[str, Snapshot]]) -> None:
 
 
 def _draw_totals(axes: Axes, history: History) -> None:
-    times, requested, reserved = history.timeline()
-    # Each point is the highest of its stretch of events, so no peak is lost.
-    starts = np.arange(0, len(times), -(-len(times) // _MAX_POINTS))
-    edges = np.append(times[starts], history.end)
-    for label, values, color in (("reserved", reserved, "0.75"), ("live", requested, "tab:blue")):
-        highest = np.maximum.reduceat(values, starts)
-        legend = f"{label}, peak {format_bytes(highest.max())}"
-        axes.stairs(highest, edges, fill=True, color=color, label=legend)
+    times, _, requested, reserved = coarsened(history.outline(), _MAX_POINTS)
+    edges = np.append(times, history.end)
+    for label, values, color in (("reserved", reserved, "0.75"), ("live", requested, "0.35")):
+        legend = f"{label}, peak {format_bytes(values.max())}"
+        axes.stairs(values, edges, fill=True, color=color, label=legend)
     if len(moves := history.moves.row):
         ticks = np.unique(edges[np.searchsorted(edges, history.moves.time, "right") - 1])
         legend = f"{len(moves):,} moves, {format_bytes(history.size[moves].sum())}"
@@ -74,12 +76,40 @@ def _draw_addresses(axes: Axes, history: History) -> None:
     np.maximum.at(died, slab, upper)
     stack = plan(born, died, size)
     draw_blocks(axes, born, died, stack.offsets, size, _SLAB_COLOR)
-    draw_blocks(axes, lower, upper, stack.offsets[slab] + stays.offset[rows], sizes)
+    colors, legend = _colors(history, history.site[stays.row[rows]], area[rows])
+    draw_blocks(axes, lower, upper, stack.offsets[slab] + stays.offset[rows], sizes, colors)
+    if legend:
+        add_legend(axes, legend)
     scale_to_bytes(axes, stack.height)
     count = len(np.unique(stays.row[rows]))
-    shown = f" (the {count:,} largest of {len(history):,})" * (count < len(history))
+    dropped = history.earlier.dropped.site_allocations.sum() if history.earlier else 0
+    shown = f" ({count:,} of {len(history) + dropped:,})" * bool(count < len(history) + dropped)
     axes.set_xlabel(_TIME)
-    set_title(axes, f"blocks{shown} by address, on their slabs (grey, from first use to last)")
+    cut = " by address, on their slabs (pale, from first use to last)"
+    set_title(axes, f"blocks{shown}{cut if (size[slab] > sizes).any() else ', stacked'}")
+
+
+def _colors(history: History, sites: Ints, area: Any) -> tuple[Any, dict[str, str]]:
+    """Each block's, and the legend. The lines that cover the most get a colour of their own."""
+    covered: Counter[str] = Counter()
+    for site, total in zip(history.sites, np.bincount(sites, area), strict=False):
+        covered[site.line] += total
+    lines = [line for line, total in covered.most_common() if line and total]
+    if not lines:
+        return None, {}
+    colors = dict(zip(lines, _LINE_COLORS, strict=False))
+    code = {site.line: site.code for site in history.sites}
+    legend = {_label(line, code[line]): color for line, color in colors.items()}
+    of_sites = [colors.get(site.line, _OTHER_COLOR) for site in history.sites]
+    of_blocks = [of_sites[site] for site in sites.tolist()]
+    return of_blocks, legend | ({"other lines": _OTHER_COLOR} if _OTHER_COLOR in of_blocks else {})
+
+
+def _label(line: str, code: str) -> str:
+    place = short(line)
+    place = place if len(place) <= _PLACE_CELLS else f"...{place[3 - _PLACE_CELLS :]}"
+    label = f"{place}  {code}".rstrip()
+    return label if len(label) <= _LABEL_CELLS else f"{label[: _LABEL_CELLS - 3]}..."
 
 
 def _draw_slabs(axes: Axes, slabs: list[SlabState]) -> None:

@@ -7,17 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from memruntime.allocators.history import History
-from memruntime.allocators.snapshot import BlockState, SlabState, Snapshot
+from memruntime.allocators.history import SIZE_CLASSES, History, by_size_class
+from memruntime.allocators.snapshot import SlabState, Snapshot, slabs_at
 from memruntime.allocators.stats import Stats
+from memruntime.reports import blame
+from memruntime.reports.blame import TOP
 
 Report = dict[str, Any]
 
-TOP = 10
+PYOPENCL = "pyopencl"  # in place of an allocator's kind: everything on a device
 PARTS = ("requested", "rounding", "mirror", "fragmented", "idle", "reserved")
 
 _MAP_CELLS = 48
-_SIZE_CLASSES = 256 * 4 ** np.arange(28)
 
 
 def figures(stats: Stats) -> Report:
@@ -36,7 +37,7 @@ def figures(stats: Stats) -> Report:
 
 
 def build_report(source: str, snapshot: Snapshot) -> Report:
-    history, stats = snapshot.history, snapshot.stats
+    history, stats, transfers = snapshot.history, snapshot.stats, snapshot.transfers
     report: Report = {
         "source": source,
         "device": snapshot.device,
@@ -48,38 +49,30 @@ def build_report(source: str, snapshot: Snapshot) -> Report:
         "peak_reserved": None,
         "end": _moment(snapshot.slabs, stats.reserved_bytes),
         "sites": [],
+        "kinds": [],
+        "transfers": blame.lines(*transfers[:3]) if transfers else [],
+        "sizes": _size_classes(snapshot),
+        "notes": [],
     }
     if history:
         peaks = history.peaks()
-        report["peak_live"], report["peak_reserved"] = (
-            _moment(_slabs_at(history, time), reserved) for time, reserved in peaks
+        report["peak_live"], report["peak_reserved"] = (_past(history, *peak) for peak in peaks)
+        report["end"]["lines"] = blame.holders(history, history.end - 1)
+        report["sites"] = blame.totals(history, peaks[0][0], "line")[:TOP]
+        report["kinds"] = blame.totals(history, peaks[0][0], "kind")
+    elif history is None:
+        report["notes"].append(
+            "To see peaks and lines, record: MemoryManager(record=True) or MEMRUNTIME_RECORD=1."
         )
-        report["sites"] = _sites(history, peaks[0][0])
-        sizes = history.requested[history.callers_rows()]
-    else:
-        sizes = np.array([b.requested for s in snapshot.slabs for b in s.blocks if b.requested])
-    return report | {"sizes": _size_classes(sizes)}
+    return report
 
 
-def _slabs_at(history: History, time: int) -> list[SlabState]:
-    """Those that held a block."""
-    slabs: dict[int, SlabState] = {}
-    stays = history.stays_at(time)
-    order = np.argsort(stays.offset)
-    order = order[history.size[stays.row[order]] > 0]
-    places = (column[order] for column in (stays.row, stays.slab, stays.slab_size, stays.offset))
-    columns = history.image, history.size, history.requested, history.site
-    values = (*places, *(column[stays.row[order]] for column in columns))
-    for row, slab, slab_size, offset, image, size, requested, site in np.stack(values, 1).tolist():
-        if slab not in slabs:
-            slabs[slab] = SlabState(slab_size, bool(image), [])
-        block = BlockState(offset, size, requested, history.names[row], history.sites[site])
-        slabs[slab].blocks.append(block)
-    return list(slabs.values())
+def _past(history: History, time: int, reserved: int) -> Report:
+    return _moment(slabs_at(history, time), reserved) | {"lines": blame.holders(history, time)}
 
 
-def _moment(slabs: list[SlabState], reserved: int) -> Report:
-    """Where the reserved bytes are, as `Stats` splits them, with the largest slabs and blocks."""
+def parts(slabs: list[SlabState], reserved: int) -> dict[str, int]:
+    """Where the reserved bytes are, as `Stats` splits them."""
     owned = [block for slab in slabs for block in slab.blocks if block.requested]
     occupied = sum(block.size for slab in slabs for block in slab.blocks)
     in_use = sum(slab.size for slab in slabs if slab.blocks)
@@ -89,8 +82,16 @@ def _moment(slabs: list[SlabState], reserved: int) -> Report:
         "rounding_bytes": rounded - requested,
         "mirror_bytes": occupied - rounded,
         "fragmented_bytes": in_use - occupied,
-        "idle_bytes": reserved - in_use,
+        "idle_bytes": max(reserved - in_use, 0),
         "reserved_bytes": reserved,
+    }
+
+
+def _moment(slabs: list[SlabState], reserved: int) -> Report:
+    owned = [block for slab in slabs for block in slab.blocks if block.requested]
+    return {
+        **parts(slabs, reserved),
+        "lines": [],
         "block_count": len(owned),
         "largest_blocks": [
             {"bytes": block.requested, "name": block.name, "site": block.site}
@@ -125,35 +126,18 @@ def slab_map(slab: SlabState) -> str:
     return "".join("#" if part == cell_size else "+" if part else "." for part in used)
 
 
-def _size_classes(sizes: Any) -> list[Report]:
-    classes = np.searchsorted(_SIZE_CLASSES, sizes)
+def _size_classes(snapshot: Snapshot) -> list[Report]:
+    if history := snapshot.history:
+        sizes = history.requested[history.callers_rows()]
+    else:
+        live = [b.requested for slab in snapshot.slabs for b in slab.blocks if b.requested]
+        sizes = np.array(live, np.int64)
+    counts, sums = by_size_class(sizes)
+    if history and history.earlier:
+        counts = counts + history.earlier.dropped.class_allocations
+        sums = sums + history.earlier.dropped.class_bytes
     return [
-        {
-            "up_to_bytes": int(_SIZE_CLASSES[index]),
-            "allocations": int((classes == index).sum()),
-            "bytes": sum(sizes[classes == index].tolist()),
-        }
-        for index in np.unique(classes)
+        {"up_to_bytes": int(size), "allocations": int(count), "bytes": int(total)}
+        for size, count, total in zip(SIZE_CLASSES, counts, sums, strict=True)
+        if count
     ]
-
-
-def _sites(history: History, peak: int) -> list[Report]:
-    """The lines that allocated the most bytes. Scratch counts for the line that caused it."""
-
-    def by_site(rows: Any, weights: Any = None) -> list[int]:
-        totals = np.bincount(history.site[rows], weights, len(history.sites))
-        return [int(total) for total in totals]
-
-    held = np.where(history.requested, history.requested, history.size)
-    at_peak, at_end = history.live_at(peak), history.live_at(history.end - 1)
-    columns = {
-        "site": history.sites,
-        "allocations": by_site(...),
-        "bytes": by_site(..., held),
-        "bytes_at_peak": by_site(at_peak, held[at_peak]),
-        "bytes_at_end": by_site(at_end, held[at_end]),
-    }
-    rows: list[Report] = [
-        dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)
-    ]
-    return sorted((row for row in rows if row["site"]), key=lambda row: -row["bytes"])[:TOP]

@@ -1,0 +1,139 @@
+"""Call stacks, and whose line each is blamed on: the user's, with libraries' frames below it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import linecache
+import os
+import re
+import sys
+import sysconfig
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+MAX_SITES = 8192
+
+_STRIDE = 32  # frames. Past these, a stack is followed only as far as the user's first
+_LONGEST_CODE = 200
+_PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
+_INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
+# Whose a frame is. The innermost of the lowest rank gets the blame.
+_USER, _LIBRARY, _PLUMBING, _PYTHON, _OURS = range(5)
+
+
+@dataclass(frozen=True)
+class Site:
+    """Frames read "file:line in function", and are listed from the outermost."""
+
+    line: str = ""  # "file:line"
+    kind: str = ""  # of memory, or of transfer
+    code: str = ""  # the text of that line
+    caller: str = ""  # the nearest of `above` that is the user's too
+    above: tuple[str, ...] = ()
+    below: tuple[str, ...] = ()
+
+
+NOWHERE = Site()
+
+_sites: dict[Site, Site] = {}
+# By the hash of a stack. Holding its code objects keeps their ids from being used again.
+_known: dict[int, tuple[Site | None, list[Any]]] = {}
+
+
+def current_site(kind: str) -> Site:
+    """Equal stacks give the same object. A line number is slow to find, so each is found once."""
+    start = sys._getframe(1)
+    frame: Any = start
+    key: list[Any] = [kind]
+    add = key.append
+    while True:
+        for _ in range(_STRIDE):
+            add(id(frame.f_code))
+            add(frame.f_lasti)
+            if (frame := frame.f_back) is None:
+                break
+        digest = hash(tuple(key))
+        site = (_known.get(digest) or _learn(digest, start, len(key) // 2, kind))[0]
+        if site is not None:
+            return site
+        if frame is None:  # it ends just where another goes on
+            return _learn(0, start, len(key) // 2, kind)[0] or NOWHERE
+
+
+def _learn(digest: int, frame: Any, depth: int, kind: str) -> tuple[Site | None, list[Any]]:
+    frames: list[FrameType] = []
+    for _ in range(depth):
+        frames.append(frame)
+        frame = frame.f_back
+    ranked = [(*_whose(f.f_code.co_filename, f.f_globals.get("__name__")), f) for f in frames]
+    enough = frame is None or any(rank == _USER for rank, _, _ in ranked)
+    if len(_known) >= 2 * MAX_SITES:
+        _known.clear()
+    found = _site(ranked, kind) if enough else None, [f.f_code for f in frames]
+    _known[digest] = found
+    return found
+
+
+def _site(ranked: list[tuple[int, str, FrameType]], kind: str) -> Site:
+    ranked = [entry for entry in ranked if entry[0] != _OURS]
+    while ranked and ranked[-1][0] == _PYTHON:  # what starts a module or a thread
+        ranked.pop()
+    if not ranked:
+        return _shared(Site(kind=kind))
+    ranks = [rank for rank, _, _ in ranked]
+    texts = [sys.intern(f"{file}:{f.f_lineno} in {f.f_code.co_name}") for _, file, f in ranked]
+    at = ranks.index(min(ranks))
+    _, file, frame = ranked[at]
+    line = f"{file}:{frame.f_lineno}"
+    code = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0).strip()[:_LONGEST_CODE]
+    callers = (texts[i] for i in range(at + 1, len(ranks)) if ranks[i] == _USER)
+    caller = next((text for text in callers if not text.startswith(f"{line} ")), "")
+    site = Site(line, kind, code, caller, tuple(texts[:at:-1]), tuple(texts[:at][::-1]))
+    # Recursion and generated code make stacks without end. Their lines, then their kinds, remain.
+    if site not in _sites and len(_sites) >= MAX_SITES:
+        site = Site(line, kind, code)
+    if site not in _sites and len(_sites) >= 2 * MAX_SITES:
+        site = Site("other lines", kind)
+    return _shared(site)
+
+
+def _shared(site: Site) -> Site:
+    return _sites.setdefault(site, site)
+
+
+def _whose(file: str, module: object) -> tuple[int, str]:
+    """The rank, and the name to show: a library's files go by their names inside it."""
+    if file.startswith("<"):
+        if file.startswith("<frozen "):
+            return _PYTHON, file
+        return (_USER, _cell(file)) if module == "__main__" else (_PLUMBING, file)
+    return _whose_file(file)
+
+
+@functools.lru_cache(4096)
+def _whose_file(file: str) -> tuple[int, str]:
+    if file.startswith(_PACKAGE):
+        return _OURS, file
+    if installed := _INSTALLED.match(file):
+        name = file[installed.end() :]
+        return _PLUMBING if name.startswith(("pyopencl", "pytools")) else _LIBRARY, name
+    for rank, folder in _folders():
+        if file.startswith(folder):
+            return rank, file[len(folder) :]
+    return _USER, _cell(file)
+
+
+@functools.cache
+def _folders() -> list[tuple[int, str]]:
+    folders = (_PYTHON, os.path.dirname(os.__file__)), (_PYTHON, sysconfig.get_path("scripts"))
+    return [(rank, os.path.join(folder, "")) for rank, folder in folders]
+
+
+def _cell(file: str) -> str:
+    """IPython files each cell under a hash. Its tracebacks say "Cell In[3]"."""
+    with contextlib.suppress(KeyError, AttributeError):
+        if label := sys.modules["IPython"].get_ipython().compile.format_code_name(file):
+            return " ".join(label)
+    return file

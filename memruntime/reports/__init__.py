@@ -1,0 +1,1 @@
+"""Where the memory went: as data, as text, and as a timeline."""

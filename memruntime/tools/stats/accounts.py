@@ -1,0 +1,170 @@
+"""All that a program holds on one device: pyopencl's objects and pools, and our allocators."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from collections import Counter, deque
+from collections.abc import Callable
+from dataclasses import fields
+from functools import partial
+from typing import Any
+
+from memruntime.allocators.ledger import Ledger, TransferLog
+from memruntime.allocators.recorder import Book, Recorder
+from memruntime.allocators.snapshot import Snapshot, slabs_at
+from memruntime.allocators.stacks import current_site
+from memruntime.allocators.stats import Stats
+from memruntime.dropin import watching
+from memruntime.reports.findings import PYOPENCL, parts
+from memruntime.storage.traffic import DIRECTIONS, Traffic
+
+_KINDS = {
+    watching.BUFFER: "buffers",
+    watching.IMAGE: "images",
+    watching.SVM: "SVM blocks",
+    watching.POOLED: "pyopencl pools",
+}
+_FIELDS = {
+    watching.UPLOAD: "uploaded_bytes",
+    watching.DOWNLOAD: "downloaded_bytes",
+    watching.COPY: "copied_bytes",
+}
+_SUMMED: tuple[str, ...] = ("allocations", "driver_allocations", "moves", "moved_bytes")
+_SLABS_APART = 1 << 36  # the numbers of one allocator's slabs from the next one's
+_POLLED = 4  # pools at each event, in turn
+
+
+class Holder:
+    """A pool of either library, which can shrink with no event. `held` is as it was last seen."""
+
+    __slots__ = ("held", "pool", "theirs")
+
+    def __init__(self, pool: Any, theirs: bool) -> None:
+        self.pool, self.theirs, self.held = pool, theirs, 0
+
+    def references(self) -> int:
+        return sys.getrefcount(self.pool)
+
+
+_ONLY_OURS = Holder(object(), True).references()
+
+
+class Account:
+    def __init__(self, name: str, devices: Any) -> None:
+        self.name = name
+        self.ledger = Ledger()
+        self.used_directly = False  # by pyopencl, and not only through managers
+        self._devices = devices  # so that no others get their addresses
+        self._transfers = TransferLog()
+        self._totals: Counter[str] = Counter()  # fields of Stats
+        self._traffic: Counter[str] = Counter()
+        self._slabs = itertools.count()
+        self._first_slabs = itertools.count(_SLABS_APART, _SLABS_APART)
+        self._reserved = self._allocations = self._reused = 0
+        self._holders: deque[Holder] = deque()
+        self._their_pools: dict[int, Holder] = {}
+
+    def created(self, memory: watching.Memory) -> Callable[[], None]:
+        kind, nbytes, _, pool = memory
+        self.used_directly = True
+        self._allocations += 1
+        if pool is None:
+            size, holder = nbytes, None
+            self._reserved += size
+        else:
+            size = pool.alloc_size(pool.bin_number(nbytes))
+            holder = self._their_pools.get(id(pool)) or self._meet(pool)
+            before = holder.held
+            self._set(holder, pool.managed_bytes)
+            self._reused += holder.held == before
+        block, site, image = object(), current_site(_KINDS[kind]), kind == watching.IMAGE
+        reserved = self.poll() if self._holders else self._reserved
+        self.ledger.born(block, site, nbytes, size, 0, next(self._slabs), size, image, reserved)
+        return partial(self._ended, block, 0 if holder else size)
+
+    def _ended(self, block: object, released: int) -> None:
+        self._reserved -= released
+        self.ledger.died(self.ledger.dying(block), self._reserved)
+
+    def moved(self, direction: str, nbytes: int) -> None:
+        field = _FIELDS[direction]
+        self.used_directly = True
+        self._traffic[field] += nbytes
+        self._transfers.add(current_site(DIRECTIONS[field]), nbytes)
+
+    def pool_shrank(self, pool: Any) -> None:
+        if holder := self._their_pools.get(id(pool)):
+            self._set(holder, pool.managed_bytes)
+
+    def poll(self, count: int = _POLLED) -> int:
+        """The reserved bytes. pyopencl's pools take no weak reference, so each is let go of here."""
+        holders = self._holders
+        for _ in range(min(count, len(holders))):
+            try:
+                holder = holders.popleft()
+            except IndexError:  # another thread has the rest
+                break
+            if holder.pool is None:
+                self._set(holder, 0)
+            elif not holder.theirs:
+                self._set(holder, getattr(holder.pool, "reserved", 0))
+                holders.append(holder)
+            elif holder.pool.active_blocks or holder.references() > _ONLY_OURS:
+                self._set(holder, holder.pool.managed_bytes)
+                holders.append(holder)
+            else:
+                del self._their_pools[id(holder.pool)]
+                self._set(holder, 0)
+        return self._reserved
+
+    def _meet(self, pool: Any) -> Holder:
+        holder = self._their_pools[id(pool)] = Holder(pool, True)
+        self._holders.append(holder)
+        return holder
+
+    def _set(self, holder: Holder, held: int) -> None:
+        self._reserved += held - holder.held
+        holder.held = held
+
+    def join(self, pool: Any, recorder: Recorder) -> Holder:
+        """Enter an allocator's blocks here too, until the result's `pool` is set to None."""
+        self._holders.append(holder := Holder(pool, False))
+        book = Book(self.ledger, next(self._first_slabs), partial(self._reserved_with, holder))
+        recorder.books.append(book)
+        if recorder.transfers is not None:
+            recorder.transfers.also = self._transfers
+        return holder
+
+    def _reserved_with(self, holder: Holder, held: int) -> int:
+        self._set(holder, held if holder.pool is not None else 0)
+        return self.poll() if len(self._holders) > 1 else self._reserved
+
+    def let_go(self) -> bool:
+        """Whether any memory went with the pools that the program has dropped."""
+        return self._reserved > self.poll(len(self._holders))
+
+    def add(self, stats: Stats, traffic: dict[str, int] | None) -> None:
+        """The last figures of an allocator that joined. A manager's last one brings its own."""
+        for name in _SUMMED + ("host_bytes",) * (traffic is not None):
+            self._totals[name] += getattr(stats, name)
+        self._traffic.update(traffic)
+
+    def snapshot(self) -> Snapshot:
+        reserved, history = self.poll(len(self._holders)), self.ledger.history()
+        _, requested, held = history.timeline()
+        live, slabs = history.live_at(history.end - 1), slabs_at(history, history.end - 1)
+        own = Counter(
+            allocations=self._allocations, driver_allocations=self._allocations - self._reused
+        )
+        stats = Stats(
+            peak_requested_bytes=int(requested.max(initial=0)),
+            peak_reserved_bytes=int(held.max(initial=0)),
+            image_bytes=int(history.size[live] @ history.image[live]),
+            live_blocks=len(live),
+            **parts(slabs, reserved),
+            **(self._totals + own),
+        )
+        traffic = {field.name: self._traffic[field.name] for field in fields(Traffic)}
+        transfers = self._transfers.transfers()
+        return Snapshot(self.name, PYOPENCL, None, stats, traffic, slabs, history, transfers)
