@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 import json
+import struct
 import threading
 import zlib
 from array import array
@@ -34,12 +35,12 @@ from memruntime.allocators.history import (
 )
 from memruntime.allocators.lifetimes import Ints
 from memruntime.allocators.stacks import Site
-from memruntime.allocators.traces import MAX_ROWS, Trace
+from memruntime.allocators.traces import MAX_ROWS, MAX_VALUE, Trace
 from memruntime.locking import locked
 
 Mask = NDArray[np.bool_]
 
-RECENT = 50_000  # the frees and moves that are always listed
+RECENT = 25_000  # the frees and moves that are always listed
 
 _BIRTH = (
     *("lower", "ns_at_lower", "site", "requested", "size"),
@@ -48,6 +49,8 @@ _BIRTH = (
 _DEATH = ("lower", "upper", "ns_at_upper", "reserved_at_upper")
 NUMBER_COLUMNS = (*_BIRTH, *_DEATH[1:])
 
+# Several times quicker than `array.extend`.
+_birth, _death = (struct.Struct(f"{len(row)}q").pack for row in (_BIRTH, _DEATH))
 _LARGEST_KEPT = 2000
 _OUTLINE_POINTS = 4000
 _MAX_PACKED_BYTES = 16 << 20
@@ -66,15 +69,28 @@ class Ledger:
         self._names: dict[int, str] = {}
         self._earlier: Earlier | None = None
         self._packed: _Packed | None = _Packed()
-        self._thin_at = 4 * recent if recent else float("inf")  # a time
+        self._thin_at = 4 * recent if recent else MAX_VALUE  # a time
         self._lock = threading.RLock()  # for those who read the logs
         self._reading = False
 
-    def born(self, block: Hashable, site: Site, *facts: int) -> None:
-        """`facts` are requested, size, offset, slab, slab_size, image and reserved."""
-        self._sites[id(site)] = site
+    def born(
+        self,
+        block: Hashable,
+        site: Site,
+        requested: int,
+        size: int,
+        offset: int,
+        slab: int,
+        slab_size: int,
+        image: bool,
+        reserved: int,
+    ) -> None:
+        where, ns = id(site), perf_counter_ns()
+        self._sites[where] = site
         now = next(self._clock)
-        self._births.extend((now, perf_counter_ns(), id(site), *facts))
+        self._births.frombytes(
+            _birth(now, ns, where, requested, size, offset, slab, slab_size, image, reserved)
+        )
         self._live[block] = now
         if now > self._thin_at:
             self._thin_unless_busy()
@@ -89,7 +105,7 @@ class Ledger:
 
     def died(self, times: tuple[int, int] | None, reserved: int) -> None:
         if times:
-            self._deaths.extend((*times, perf_counter_ns(), reserved))
+            self._deaths.frombytes(_death(times[0], times[1], perf_counter_ns(), reserved))
 
     def moved(self, block: Hashable, *facts: int) -> None:
         """`facts` are offset, slab, slab_size and reserved."""
@@ -135,7 +151,7 @@ class Ledger:
         ids = np.array(list(sites), np.int64)
         by_id = np.argsort(ids)
         columns["site"] = by_id[np.searchsorted(ids[by_id], columns["site"])]
-        moves = Moves(*moved[np.isin(moved[:, 1], lower)].T)
+        moves = Moves(*moved[_among(moved[:, 1], lower)].T)
         moves = moves._replace(row=np.searchsorted(lower, moves.row))
         in_time = moves.time < columns["upper"][moves.row]  # another thread may have just freed it
         earlier = self._earlier
@@ -184,7 +200,7 @@ class Ledger:
         lost = {now: str(names[now]) for now in names.keys() & history.lower[gone].tolist()}
         packed = None if self._packed is None else self._packed.plus(history, gone, lost)
         logs = [
-            array("q", log[np.isin(log[:, 0], wanted)].tobytes())
+            array("q", log[_among(log[:, 0], wanted)].tobytes())
             for log, wanted in ((births, born), (deaths, born), (moves, placing))
         ]
         # No call comes between these, so neither does an interrupt or another thread.
@@ -203,7 +219,7 @@ def _moves_needed(history: History, kept: Mask, until: int, peaks: list[int]) ->
     needed = stays.upper >= until
     for time in peaks:
         needed |= (stays.lower <= time) & (time < stays.upper)
-    return stays.lower[needed & kept[stays.row]]
+    return np.sort(stays.lower[needed & kept[stays.row]])
 
 
 def _earlier(history: History, gone: Mask, until: int) -> Earlier:
@@ -227,7 +243,7 @@ class _Packed(NamedTuple):
     nbytes: int = 0
 
     def plus(self, history: History, gone: Ints, names: dict[int, str]) -> _Packed | None:
-        rows = gone[np.isin(gone, history.callers_rows())]
+        rows = gone[_among(gone, history.callers_rows())]
         lower = history.lower[rows]
         columns = np.diff(lower, prepend=0), history.upper[rows] - lower, history.requested[rows]
         numbers = zlib.compress(np.stack(columns).tobytes(), 1)
@@ -285,6 +301,12 @@ class TransferLog:
             [int(sums[1]) for _, sums in totals.values()],
             [(ns, index[key], int(nbytes)) for ns, key, nbytes in recent],
         )
+
+
+def _among(values: Ints, ordered: Ints) -> Mask:
+    """As `np.isin`, which would sort them again."""
+    found: Mask = np.append(ordered, -1)[np.searchsorted(ordered, values)] == values
+    return found
 
 
 def _rows(log: array[int], width: int) -> Ints:

@@ -16,11 +16,11 @@ OWN_USE = "mirrors and scratch"
 
 
 class Book(NamedTuple):
-    """A ledger, which a pool may share with others."""
+    """A ledger that a pool shares with others."""
 
     ledger: Ledger
-    first_slab: int = 0
-    reserved: Callable[[int], int] = int  # by all of them, given this pool's
+    first_slab: int
+    reserved: Callable[[int], int]  # by all of them, given this pool's
 
 
 class Recorder:
@@ -35,14 +35,14 @@ class Recorder:
         recent: int | None = RECENT,
     ) -> None:
         self.ledger = Ledger(recent)
-        self.books = [Book(self.ledger)]
+        self.shared: list[Book] = []  # at most one
         self.transfers = transfers
         self._source = source
         self._pool = pool
         self._site = site
         self._kind = f"{pool.kind} allocator"
         # Not a method: the pool must not keep its recorder, and thus itself, alive.
-        pool.on_move = partial(_log_move, self.books, transfers)
+        pool.on_move = partial(_log_move, self.ledger, self.shared, transfers)
 
     def take(self, key: Key) -> Block:
         block = self._source.take(key)
@@ -51,28 +51,33 @@ class Recorder:
         return block
 
     def _log_birth(self, block: Block, site: Site) -> None:
-        slab, held = block.slab, self._pool.reserved
-        number, image = slab.address // SLAB_SPACING, slab.image is not None
-        for ledger, first, reserved in self.books:
-            place = block.offset, first + number, slab.size, image
-            ledger.born(block, site, block.charged, block.size, *place, reserved(held))
+        slab, held, charged, size = block.slab, self._pool.reserved, block.charged, block.size
+        at, number, image = block.offset, slab.address // SLAB_SPACING, slab.image is not None
+        self.ledger.born(block, site, charged, size, at, number, slab.size, image, held)
+        for ledger, first, total in self.shared:
+            ledger.born(
+                block, site, charged, size, at, first + number, slab.size, image, total(held)
+            )
 
     def give(self, block: Block) -> None:
-        dying = []
-        for book in self.books:
-            dying.append((book, book.ledger.dying(block, block.name)))
+        times, also = self.ledger.dying(block, block.name), None
+        if self.shared:
+            ledger, _, total = self.shared[0]
+            also = ledger.dying(block, block.name)
         self._source.give(block)
-        held = self._pool.reserved
-        for (ledger, _, reserved), times in dying:
-            ledger.died(times, reserved(held))
+        self.ledger.died(times, held := self._pool.reserved)
+        if also:
+            ledger.died(also, total(held))
 
     def settle(self) -> None:
         self._source.settle()
 
 
-def _log_move(books: list[Book], transfers: TransferLog | None, block: Block, held: int) -> None:
+def _log_move(
+    own: Ledger, shared: list[Book], transfers: TransferLog | None, block: Block, held: int
+) -> None:
     slab = block.slab
-    for ledger, first, reserved in books:
+    for ledger, first, reserved in (Book(own, 0, int), *shared):
         number = first + slab.address // SLAB_SPACING
         ledger.moved(block, block.offset, number, slab.size, reserved(held))
     if transfers is not None:

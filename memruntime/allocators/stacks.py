@@ -15,7 +15,7 @@ from typing import Any
 
 MAX_SITES = 8192
 
-_STRIDE = 32  # frames. Past these, a stack is followed only as far as the user's first
+_FRAMES = range(24)  # past these, a stack is followed only as far as the user's first
 _LONGEST_CODE = 200
 _PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 _INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
@@ -42,16 +42,21 @@ _sites: dict[Site, Site] = {}
 _known: dict[int, tuple[Site | None, list[Any]]] = {}
 
 
-def current_site(kind: str) -> Site:
-    """Equal stacks give the same object. A line number is slow to find, so each is found once."""
-    start = sys._getframe(1)
+def current_site(kind: str, skipped: int = 1) -> Site:
+    """Equal stacks give the same object. A line number is slow to find, so each is found once.
+
+    The `skipped` innermost frames are known to be ours.
+    """
+    try:
+        start = sys._getframe(skipped + 1)
+    except ValueError:  # a finaliser or a thread of ours
+        return _shared(Site(kind=kind))
     frame: Any = start
     key: list[Any] = [kind]
-    add = key.append
     while True:
-        for _ in range(_STRIDE):
-            add(id(frame.f_code))
-            add(frame.f_lasti)
+        for _ in _FRAMES:
+            key.append(id(frame.f_code))
+            key.append(frame.f_lasti)
             if (frame := frame.f_back) is None:
                 break
         digest = hash(tuple(key))
@@ -82,6 +87,11 @@ def _site(ranked: list[tuple[int, str, FrameType]], kind: str) -> Site:
         ranked.pop()
     if not ranked:
         return _shared(Site(kind=kind))
+    # Of pyopencl and Python itself, only the function that was called says anything.
+    outer = [rank for rank, _, _ in ranked[1:]] + [_USER]
+    ranked = [
+        each for each, rank in zip(ranked, outer, strict=True) if min(each[0], rank) < _PLUMBING
+    ]
     ranks = [rank for rank, _, _ in ranked]
     texts = [sys.intern(f"{file}:{f.f_lineno} in {f.f_code.co_name}") for _, file, f in ranked]
     at = ranks.index(min(ranks))

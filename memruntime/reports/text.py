@@ -25,7 +25,7 @@ _MOMENTS = {"peak_live": "at peak live", "peak_reserved": "at peak reserved", "e
 _BAR_CELLS = 30
 _CODE_CELLS = 60
 _PATHS = 3  # through libraries, below each line
-_FRAMES = 4  # of each
+_ENDS = 2  # the frames shown at each end of a long one
 _CALLERS = 2
 
 
@@ -181,8 +181,10 @@ def _paths(stacks: list[Report]) -> Iterator[Row]:
         for frames, below in _grouped(stacks, "below").items()
         for kind, alike in _grouped(below, "kind").items()
     ]
-    paths.sort(key=lambda path: -sum(stack["bytes"] for stack in path[2]))
-    shown, rest = paths[:_PATHS], [stack for *_, alike in paths[_PATHS:] for stack in alike]
+    paths.sort(key=lambda path: -_bytes(path[2]))
+    least = _bytes(stacks) / 100
+    shown = paths[:1] + [path for path in paths[1:_PATHS] if _bytes(path[2]) >= least]
+    rest = [stack for *_, alike in paths[len(shown) :] for stack in alike]
     levels = zip(*(frames for frames, _, _ in shown), strict=False) if len(shown) > 1 else ()
     common = [level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels)]
     for frame in _ends(common):
@@ -192,7 +194,7 @@ def _paths(stacks: list[Report]) -> Iterator[Row]:
         if kind:
             texts[-1:] = [" ".join([*texts[-1:], f"({kind})"])]
         for index, text in enumerate(texts):
-            split = len(shown) > 1
+            split = len(paths) > 1
             figures = _figures(alike) if split and not index else ("", "")
             yield *figures, "  " + ("  " if index else "- ") * split + text
     if rest:
@@ -208,14 +210,17 @@ def _grouped(stacks: list[Report], key: str) -> dict[Any, list[Report]]:
 
 
 def _ends(frames: Sequence[str]) -> list[str]:
-    if len(frames) <= _FRAMES + 1:
+    if len(frames) <= 2 * _ENDS + 1:
         return list(frames)
-    return [*frames[: _FRAMES - 1], f"... {len(frames) - _FRAMES} more frames", frames[-1]]
+    return [*frames[:_ENDS], f"... {len(frames) - 2 * _ENDS} more frames", *frames[-_ENDS:]]
+
+
+def _bytes(entries: list[Report]) -> int:
+    return sum(entry["bytes"] for entry in entries)
 
 
 def _figures(entries: list[Report]) -> tuple[str, str]:
-    size, count = (sum(entry[key] for entry in entries) for key in ("bytes", "count"))
-    return format_bytes(size), f"{count:,}"
+    return format_bytes(_bytes(entries)), f"{sum(entry['count'] for entry in entries):,}"
 
 
 def _place(entry: Report) -> str:

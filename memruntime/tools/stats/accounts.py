@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-import sys
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import fields
 from functools import partial
+from sys import getrefcount
 from typing import Any
 
 from memruntime.allocators.ledger import Ledger, TransferLog
@@ -43,11 +44,13 @@ class Holder:
     def __init__(self, pool: Any, theirs: bool) -> None:
         self.pool, self.theirs, self.held = pool, theirs, 0
 
-    def references(self) -> int:
-        return sys.getrefcount(self.pool)
+
+def _references(holder: Holder) -> int:
+    pool = holder.pool
+    return getrefcount(pool)
 
 
-_ONLY_OURS = Holder(object(), True).references()
+_ONLY_OURS = _references(Holder(object(), True))  # as `poll` counts them
 
 
 class Account:
@@ -61,8 +64,8 @@ class Account:
         self._traffic: Counter[str] = Counter()
         self._slabs = itertools.count()
         self._first_slabs = itertools.count(_SLABS_APART, _SLABS_APART)
-        self._reserved = self._allocations = self._reused = 0
-        self._holders: deque[Holder] = deque()
+        self._reserved = self._allocations = self._reused = self._turn = 0
+        self._holders: list[Holder] = []
         self._their_pools: dict[int, Holder] = {}
 
     def created(self, memory: watching.Memory) -> Callable[[], None]:
@@ -78,44 +81,46 @@ class Account:
             before = holder.held
             self._set(holder, pool.managed_bytes)
             self._reused += holder.held == before
-        block, site, image = object(), current_site(_KINDS[kind]), kind == watching.IMAGE
+        block, site, image = object(), current_site(_KINDS[kind], 3), kind == watching.IMAGE
         reserved = self.poll() if self._holders else self._reserved
         self.ledger.born(block, site, nbytes, size, 0, next(self._slabs), size, image, reserved)
         return partial(self._ended, block, 0 if holder else size)
 
     def _ended(self, block: object, released: int) -> None:
         self._reserved -= released
-        self.ledger.died(self.ledger.dying(block), self._reserved)
+        self.ledger.died(self.ledger.dying(block), self.poll() if self._holders else self._reserved)
 
     def moved(self, direction: str, nbytes: int) -> None:
         field = _FIELDS[direction]
         self.used_directly = True
         self._traffic[field] += nbytes
-        self._transfers.add(current_site(DIRECTIONS[field]), nbytes)
+        self.poll()
+        self._transfers.add(current_site(DIRECTIONS[field], 3), nbytes)
 
     def pool_shrank(self, pool: Any) -> None:
         if holder := self._their_pools.get(id(pool)):
             self._set(holder, pool.managed_bytes)
 
-    def poll(self, count: int = _POLLED) -> int:
+    def poll(self, everything: bool = False) -> int:
         """The reserved bytes. pyopencl's pools take no weak reference, so each is let go of here."""
-        holders = self._holders
-        for _ in range(min(count, len(holders))):
-            try:
-                holder = holders.popleft()
-            except IndexError:  # another thread has the rest
-                break
-            if holder.pool is None:
-                self._set(holder, 0)
-            elif not holder.theirs:
-                self._set(holder, getattr(holder.pool, "reserved", 0))
-                holders.append(holder)
-            elif holder.pool.active_blocks or holder.references() > _ONLY_OURS:
-                self._set(holder, holder.pool.managed_bytes)
-                holders.append(holder)
+        due = self._holders[:] if everything else self._holders
+        if len(due) > _POLLED and not everything:
+            self._turn = (self._turn + _POLLED) % len(due)
+            due = due[self._turn : self._turn + _POLLED]
+        for holder in due:
+            pool = holder.pool
+            if not holder.theirs:
+                held = 0 if pool is None else pool.reserved
+            elif pool is not None and (getrefcount(pool) > _ONLY_OURS or pool.active_blocks):
+                held = pool.managed_bytes
             else:
-                del self._their_pools[id(holder.pool)]
-                self._set(holder, 0)
+                self._their_pools.pop(id(pool), None)
+                held, pool, holder.pool = 0, None, None
+            if held != holder.held:
+                self._set(holder, held)
+            if pool is None:
+                with contextlib.suppress(ValueError):  # another thread did
+                    self._holders.remove(holder)
         return self._reserved
 
     def _meet(self, pool: Any) -> Holder:
@@ -131,18 +136,19 @@ class Account:
         """Enter an allocator's blocks here too, until the result's `pool` is set to None."""
         self._holders.append(holder := Holder(pool, False))
         book = Book(self.ledger, next(self._first_slabs), partial(self._reserved_with, holder))
-        recorder.books.append(book)
+        recorder.shared[:] = [book]
         if recorder.transfers is not None:
             recorder.transfers.also = self._transfers
         return holder
 
     def _reserved_with(self, holder: Holder, held: int) -> int:
-        self._set(holder, held if holder.pool is not None else 0)
+        if held != holder.held and holder.pool is not None:
+            self._set(holder, held)
         return self.poll() if len(self._holders) > 1 else self._reserved
 
     def let_go(self) -> bool:
         """Whether any memory went with the pools that the program has dropped."""
-        return self._reserved > self.poll(len(self._holders))
+        return self._reserved > self.poll(everything=True)
 
     def add(self, stats: Stats, traffic: dict[str, int] | None) -> None:
         """The last figures of an allocator that joined. A manager's last one brings its own."""
@@ -151,7 +157,7 @@ class Account:
         self._traffic.update(traffic)
 
     def snapshot(self) -> Snapshot:
-        reserved, history = self.poll(len(self._holders)), self.ledger.history()
+        reserved, history = self.poll(everything=True), self.ledger.history()
         _, requested, held = history.timeline()
         live, slabs = history.live_at(history.end - 1), slabs_at(history, history.end - 1)
         own = Counter(

@@ -27,8 +27,8 @@ from memruntime.allocators.ledger import Ledger
 from memruntime.allocators.traces import write_trace
 from memruntime.device import embedded
 from memruntime.dropin import watching
-from memruntime.dropin.patches import Patches
 from memruntime.errors import Error, FileError
+from memruntime.interop.patches import Patches
 from memruntime.tools.stats.accounts import Account
 
 UNSAVED = "unsaved"
