@@ -212,9 +212,8 @@ def test_the_report_from_python_is_the_commands(fresh):
     allocator.snapshot("pool.json")
     assert stats("pool.json") == f"pool.json: {report}\n\n"
     moved = " ".join(report.partition("bytes moved")[2].split())
-    assert (
-        ".numpy() 140 B 1 - (hidden sync of buffer and image) 100 B 1 - (device -> host)" in moved
-    )
+    synced = f"{manager.traffic.synced_bytes} B 1 - hidden sync of buffer and image"
+    assert f".numpy() {synced} 100 B 1 - device -> host" in moved
     assert repr(report) == report and "<i>$x$</i>\\n" in report
     assert ElementTree.fromstring(report._repr_html_()).text == report
     assert "record=True" in fresh(record=False).allocator().report()

@@ -131,10 +131,11 @@ def _summary(report: Report) -> Iterator[tuple[str, str]]:
 
 def _sections(report: Report) -> Iterator[str]:
     peak, end = report["peak_live"], report["end"]
+    usual = f"{report['allocator']} allocator"
     if peak and peak["lines"]:
-        yield _lines(("held at peak live", "blocks"), peak["lines"])
+        yield _lines(("held at peak live", "blocks"), peak["lines"], usual)
     if end["lines"]:
-        yield _lines(("still live", "blocks"), end["lines"])
+        yield _lines(("still live", "blocks"), end["lines"], usual)
     elif report["device"] and not end["block_count"]:
         yield "Nothing is still live."
     if report["transfers"]:
@@ -161,10 +162,11 @@ def _sections(report: Report) -> Iterator[str]:
             yield _blocks(title, moment)
 
 
-def _lines(headers: Row, entries: list[Report]) -> str:
+def _lines(headers: Row, entries: list[Report], usual: str = "") -> str:
+    """The `usual` kind goes without saying."""
     rows: list[Row] = []
     for entry in entries[:TOP]:
-        rows += [(*_figures([entry]), _place(entry)), *_paths(entry["stacks"])]
+        rows += [(*_figures([entry]), _place(entry)), *_paths(entry["stacks"], usual)]
         callers = [short(each) for each in _grouped(entry["stacks"], "caller") if each]
         if callers:
             more = f" and {len(callers) - _CALLERS:,} more" * (len(callers) > _CALLERS)
@@ -174,7 +176,7 @@ def _lines(headers: Row, entries: list[Report]) -> str:
     return _table((*headers, "line"), rows, right=(0, 1))
 
 
-def _paths(stacks: list[Report]) -> Iterator[Row]:
+def _paths(stacks: list[Report], usual: str) -> Iterator[Row]:
     """The ways through libraries. Frames that they all begin with are shown once."""
     paths = [
         (frames, kind, alike)
@@ -191,8 +193,10 @@ def _paths(stacks: list[Report]) -> Iterator[Row]:
         yield "", "", f"  {frame}"
     for frames, kind, alike in shown:
         texts = _ends(frames[len(common) :])
-        if kind:
-            texts[-1:] = [" ".join([*texts[-1:], f"({kind})"])]
+        if kind and texts:
+            texts[-1] += f" ({kind})"
+        elif kind and (len(paths) > 1 or kind != usual):
+            texts = [kind]
         for index, text in enumerate(texts):
             split = len(paths) > 1
             figures = _figures(alike) if split and not index else ("", "")

@@ -78,6 +78,9 @@ def _draw_addresses(axes: Axes, history: History) -> None:
     draw_blocks(axes, born, died, stack.offsets, size, _SLAB_COLOR)
     colors, legend = _colors(history, history.site[stays.row[rows]], area[rows])
     draw_blocks(axes, lower, upper, stack.offsets[slab] + stays.offset[rows], sizes, colors)
+    if history.earlier:
+        axes.axvline(history.earlier.until, color="black", linestyle=":")
+        axes.set_title("before the dots, only the largest", loc="right", fontsize="small")
     if legend:
         add_legend(axes, legend)
     scale_to_bytes(axes, stack.height)
@@ -85,7 +88,7 @@ def _draw_addresses(axes: Axes, history: History) -> None:
     dropped = history.earlier.dropped.site_allocations.sum() if history.earlier else 0
     shown = f" ({count:,} of {len(history) + dropped:,})" * bool(count < len(history) + dropped)
     axes.set_xlabel(_TIME)
-    cut = " by address, on their slabs (pale, from first use to last)"
+    cut = " by address, on their slabs (pale)"
     set_title(axes, f"blocks{shown}{cut if (size[slab] > sizes).any() else ', stacked'}")
 
 

@@ -26,6 +26,7 @@ from memruntime.allocators import snapshot
 from memruntime.allocators.ledger import Ledger
 from memruntime.allocators.traces import write_trace
 from memruntime.device import embedded
+from memruntime.device.identity import describe
 from memruntime.dropin import watching
 from memruntime.errors import Error, FileError
 from memruntime.interop.patches import Patches
@@ -119,7 +120,7 @@ class _Watcher(watching.Observer):
         devices = context.get_info(_DEVICES)
         key = (devices[0].int_ptr,) if len(devices) == 1 else tuple(d.int_ptr for d in devices)
         if key not in self._accounts:
-            name = " + ".join(device.name.strip() for device in devices)
+            name = " + ".join(describe(device) for device in devices)
             twins = sum(each.name.partition(" #")[0] == name for each in self._accounts.values())
             self._accounts.setdefault(key, Account(name + f" #{twins + 1}" * bool(twins), devices))
         return self._accounts[key]
