@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import html
 import os
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import takewhile
-from typing import Any
 
 from memruntime.allocators.stats import format_bytes
 from memruntime.reports.blame import TOP
@@ -25,7 +25,7 @@ _MOMENTS = {"peak_live": "at peak live", "peak_reserved": "at peak reserved", "e
 _BAR_CELLS = 30
 _CODE_CELLS = 60
 _PATHS = 3  # through libraries, below each line
-_ENDS = 2  # the frames shown at each end of a long one
+_OUTER, _INNER = 3, 2  # the frames shown at the ends of a long one
 _CALLERS = 2
 
 
@@ -167,7 +167,9 @@ def _lines(headers: Row, entries: list[Report], usual: str = "") -> str:
     rows: list[Row] = []
     for entry in entries[:TOP]:
         rows += [(*_figures([entry]), _place(entry)), *_paths(entry["stacks"], usual)]
-        callers = [short(each) for each in _grouped(entry["stacks"], "caller") if each]
+        callers = [
+            short(each) for each in dict.fromkeys(s["caller"] for s in entry["stacks"]) if each
+        ]
         if callers:
             more = f" and {len(callers) - _CALLERS:,} more" * (len(callers) > _CALLERS)
             rows.append(("", "", f"  called from {', '.join(callers[:_CALLERS])}{more}"))
@@ -178,21 +180,20 @@ def _lines(headers: Row, entries: list[Report], usual: str = "") -> str:
 
 def _paths(stacks: list[Report], usual: str) -> Iterator[Row]:
     """The ways through libraries. Frames that they all begin with are shown once."""
-    paths = [
-        (frames, kind, alike)
-        for frames, below in _grouped(stacks, "below").items()
-        for kind, alike in _grouped(below, "kind").items()
-    ]
+    groups = defaultdict(list)
+    for stack in stacks:
+        groups[_ends(stack["below"]), stack["kind"]].append(stack)
+    paths = [(frames, kind, alike) for (frames, kind), alike in groups.items()]
     paths.sort(key=lambda path: -_bytes(path[2]))
     least = _bytes(stacks) / 100
     shown = paths[:1] + [path for path in paths[1:_PATHS] if _bytes(path[2]) >= least]
     rest = [stack for *_, alike in paths[len(shown) :] for stack in alike]
     levels = zip(*(frames for frames, _, _ in shown), strict=False) if len(shown) > 1 else ()
     common = [level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels)]
-    for frame in _ends(common):
+    for frame in common:
         yield "", "", f"  {frame}"
     for frames, kind, alike in shown:
-        texts = _ends(frames[len(common) :])
+        texts = list(frames[len(common) :])
         if kind and texts:
             texts[-1] += f" ({kind})"
         elif kind and (len(paths) > 1 or kind != usual):
@@ -205,18 +206,10 @@ def _paths(stacks: list[Report], usual: str) -> Iterator[Row]:
         yield *_figures(rest), "  - other calls"
 
 
-def _grouped(stacks: list[Report], key: str) -> dict[Any, list[Report]]:
-    groups: dict[Any, list[Report]] = {}
-    for stack in stacks:
-        value = stack[key]
-        groups.setdefault(tuple(value) if isinstance(value, list) else value, []).append(stack)
-    return groups
-
-
-def _ends(frames: Sequence[str]) -> list[str]:
-    if len(frames) <= 2 * _ENDS + 1:
-        return list(frames)
-    return [*frames[:_ENDS], f"... {len(frames) - 2 * _ENDS} more frames", *frames[-_ENDS:]]
+def _ends(frames: Sequence[str]) -> tuple[str, ...]:
+    if (between := len(frames) - _OUTER - _INNER) <= 1:
+        return tuple(frames)
+    return *frames[:_OUTER], f"... {between} more frames", *frames[-_INNER:]
 
 
 def _bytes(entries: list[Report]) -> int:

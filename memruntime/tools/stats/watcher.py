@@ -121,8 +121,7 @@ class _Watcher(watching.Observer):
         key = (devices[0].int_ptr,) if len(devices) == 1 else tuple(d.int_ptr for d in devices)
         if key not in self._accounts:
             name = " + ".join(describe(device) for device in devices)
-            twins = sum(each.name.partition(" #")[0] == name for each in self._accounts.values())
-            self._accounts.setdefault(key, Account(name + f" #{twins + 1}" * bool(twins), devices))
+            self._accounts.setdefault(key, Account(name, devices))
         return self._accounts[key]
 
     def add(self, allocator: Allocator) -> None:
