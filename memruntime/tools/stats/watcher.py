@@ -101,7 +101,7 @@ class _Watcher(watching.Observer):
     def moved(self, queue: Any, direction: str, nbytes: int) -> None:
         self._account(queue.context).moved(direction, nbytes)
 
-    def refused(self, error: cl.MemoryError, retry: Callable[[], Any]) -> Any:
+    def refused(self, error: cl.Error, retry: Callable[[], Any]) -> Any:
         """The memory may be that of a pool which only its account still holds."""
         if not any([account.let_go() for account in list(self._accounts.values())]):  # noqa: C419
             raise error
