@@ -1,5 +1,10 @@
 """Tests run on the default device. With no device they fail; none is skipped for that."""
 
+import contextlib
+import gc
+import threading
+
+import pyopencl as cl
 import pytest
 
 import memruntime as mr
@@ -34,6 +39,40 @@ def manager(managers):
 def any_manager(request, managers):
     """A shared manager, once for each way of forcing the paths."""
     return managers(request.param)
+
+
+@pytest.fixture
+def quick_collections():
+    """Running out of memory means a collection, which would mostly go through pytest's objects."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+@pytest.fixture
+def blocked():
+    """Holds a queue up for the length of a `with`, and fails if something inside waited for it."""
+
+    @contextlib.contextmanager
+    def block(queue):
+        gate, waited = cl.UserEvent(queue.context), threading.Event()
+
+        def open_gate():
+            gate.set_status(cl.command_execution_status.COMPLETE)
+
+        rescuer = threading.Timer(5, lambda: (waited.set(), open_gate()))
+        cl.enqueue_barrier(queue, wait_for=[gate])
+        rescuer.start()
+        try:
+            yield
+        finally:
+            rescuer.cancel()
+            rescuer.join()
+            if not waited.is_set():
+                open_gate()
+        assert not waited.is_set(), "a call waited for the queue"
+
+    return block
 
 
 @pytest.fixture

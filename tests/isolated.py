@@ -1,30 +1,30 @@
 """Scenarios that need a process of their own, since they exhaust, fork or end it."""
 
+import contextlib
 import faulthandler
 import gc
+import itertools
 import os
+import random
+import signal
 import subprocess
 import sys
 import threading
+import traceback
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import model
 import numpy as np
 import psutil
+import pyopencl as cl
 import pytest
-from oracle import TEXTURE, assert_same, random_bits
+from oracle import SLOW_KERNEL, TEXTURE, assert_same, random_bits, read_by_kernel
 
 import memruntime as mr
 
 MIB = 1 << 20
 
-# `target[i] = source[i] + 1`, late enough that the host gets ahead of the queue.
-SLOW_KERNEL = """
-kernel void slowly(global uint *target, global const uint *source, uint count, uint rounds) {
-    uint state = source[0] | 1;
-    for (uint i = 0; i < rounds; i++) state = state * state + 2;
-    for (uint i = 0; i < count; i++) target[i] = source[i] + (state & 1);
-}
-"""
 ROUNDS = 3_000_000
 
 
@@ -33,7 +33,11 @@ def run_alone(scenario, *arguments):
     search = [str(Path(mr.__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
     done = subprocess.run(
         [sys.executable, "-X", "faulthandler", __file__, scenario.__name__, *arguments],
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, search))},
+        env={
+            **os.environ,
+            "PYTHONPATH": os.pathsep.join(filter(None, search)),
+            "MALLOC_MMAP_THRESHOLD_": "131072",  # or else glibc keeps what the driver has freed
+        },
         capture_output=True,
         text=True,
         timeout=120,
@@ -112,6 +116,174 @@ def alternate_parts_and_whole(paths):
         expected[:, 0] += 1
         if turn % 4 == 3:
             assert_same(copied.numpy(), expected)
+
+
+def resident():
+    return psutil.Process().memory_info().rss
+
+
+def model_within_resident_memory():
+    limit, peak = 16 * MIB, [0]
+    manager = mr.MemoryManager(limit=limit)
+
+    def watch():
+        peak[0] = max(peak[0], resident())
+
+    model.run(manager, model.FEW_FORMATS, 500)  # builds the kernels
+    manager.allocator().trim()
+    before = resident()
+    model.run(manager, model.FEW_FORMATS, 500, after_step=watch)
+    assert limit // 2 < peak[0] - before < limit + 6 * MIB, (peak[0] - before) / MIB
+
+
+def grow_within_resident_memory(paths):
+    """Each tensor is a little larger than the last, so no slab can be used again."""
+    import resource
+
+    size, manager = 16 * MIB, mr.MemoryManager(paths=paths, limit=64 * MIB)
+    unlimited, rows = mr.MemoryManager(queue=manager.queue, paths=paths), manager.zeros(1024, "u1")
+
+    def growing_cache():
+        cache = manager.zeros(size, "uint8")
+        for _ in range(20):
+            cache = mr.concat([cache, rows])
+
+    def dropped(make):
+        return lambda: [make(size + 4096 * turn).fill(1).size for turn in range(20)]
+
+    def highest():
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+            1 if sys.platform == "darwin" else 1024
+        )
+
+    jobs = {
+        "zeros": dropped(lambda n: manager.zeros(n, "uint8")),
+        "no limit": dropped(lambda n: unlimited.zeros(n, "uint8")),
+        "naive": dropped(lambda n: manager.allocator("naive").alloc(n).view(n, "uint8")),
+        "textures": dropped(lambda n: manager.empty((n // 4096, 1024, 4), "uint8", TEXTURE)),
+        "arrays": dropped(lambda n: manager.adopt(manager.allocator()(n))),
+        "concat": growing_cache,
+    }
+    for size in 8192, size:  # noqa: B020 - the first round builds the kernels
+        before, earlier_peak = resident(), highest()
+        for name, job in jobs.items():
+            job()
+            for each in manager, unlimited:
+                each.allocator().trim()
+            bound = max(earlier_peak, before + 80 * MIB)
+            assert size < MIB or highest() <= bound, (name, (highest() - before) / MIB)
+
+
+def keep_small_results():
+    kept = []
+    for job in range(5):
+        with mr.MemoryManager() as manager:
+            tensor = manager.zeros(48 * MIB, "uint8")
+            assert not tensor.numpy().any()
+            kept.append(tensor[: 2 * MIB].numpy())
+            del tensor
+        if not job:
+            before = resident()
+    assert resident() - before < 32 * MIB, (resident() - before) / MIB
+
+
+def download_with_a_full_host():
+    import resource
+
+    manager = mr.MemoryManager()
+    tensor = manager.zeros(64 * MIB, "uint8")
+    tensor.copy_from(np.ones(tensor.shape, "uint8"))  # the threads exist before the limit does
+    manager.empty(200 * MIB, "uint8")
+    manager.finish()
+    room = psutil.Process().memory_info().vms + 32 * MIB
+    resource.setrlimit(resource.RLIMIT_AS, (room, resource.getrlimit(resource.RLIMIT_AS)[1]))
+    assert tensor.numpy().all()
+
+
+def survive_interrupts(paths, count, spill=""):
+    """Ctrl-C is caught, as at a prompt. Then views agree, and other threads go on."""
+    options = {"limit": MIB, "spill": True} if spill else {}
+    manager, chance, armed = mr.MemoryManager(paths=paths, **options), random.Random(0), [False]
+    shape, collector = (8, 16, 3), (gc.isenabled(), gc.get_threshold())
+    data = random_bits(np.random.default_rng(0), shape, "uint32")
+    slowly, queue = manager.compile(SLOW_KERNEL).slowly, cl.CommandQueue(manager.context)
+    bystander = manager.asarray(data, scope=TEXTURE)
+
+    def interrupt(*_):
+        if armed[0]:
+            armed[0] = False
+            raise KeyboardInterrupt
+
+    def report(unraisable):  # Python discards an interrupt in a finaliser
+        if not issubclass(unraisable.exc_type, KeyboardInterrupt):
+            sys.__unraisablehook__(unraisable)
+
+    def within(scope):
+        with scope:
+            pass
+
+    calls = [
+        lambda: texture.fill(1),
+        lambda: buffer[1:].fill(2),
+        lambda: texture.numpy(),
+        lambda: texture[2:5, ::2].copy_from(data[2:5, ::2]),
+        lambda: buffer.copy_from(np.asfortranarray(data)),
+        lambda: mr.copy(texture[1:], buffer[:-1]),
+        lambda: mr.copy_async(buffer, data),
+        lambda: mr.copy_async(texture, data[::-1]).wait(),
+        lambda: mr.copy_async(np.empty_like(data, order="F"), buffer),
+        lambda: slowly(1, buffer[:, 1], buffer[:, 2], 4, 1),
+        lambda: read_by_kernel(texture),
+        lambda: mr.cast(texture, "float32"),
+        lambda: mr.concat([buffer, texture]),
+        lambda: within(buffer[:, 3].handle(queue)),
+        lambda: within(texture.handle()),
+        lambda: within(buffer.map()),
+        lambda: buffer.to_pyopencl(),
+        lambda: np.from_dlpack(buffer, device="cpu"),
+        lambda: manager.allocator()(chance.randrange(1, 9999)),
+        lambda: manager.zeros(chance.randrange(1, 9999), "uint8"),
+        lambda: manager.allocator().trim(),
+        manager.finish,
+    ]
+    signal.signal(signal.SIGALRM, interrupt)
+    sys.unraisablehook, struck, other = report, 0, ThreadPoolExecutor(1)
+    ballast = []
+    for turn in itertools.count():
+        texture = manager.zeros(shape, "uint32", TEXTURE)
+        buffer = texture.view(scope="global")
+        exported = buffer.to_pyopencl() if turn % 3 == 2 else None
+        ballast[:] = [manager.empty(MIB // 4, "uint8") for _ in range(4 * bool(spill))]
+        try:
+            armed[0] = turn > 1
+            signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-5, 1e-3))
+            for call in chance.sample(calls, len(calls)):
+                with contextlib.suppress(mr.ExportError):
+                    call()
+            armed[0] = False
+        except KeyboardInterrupt as error:
+            struck += 1
+            place = "".join(traceback.format_tb(error.__traceback__)[-7:-1])
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        try:
+            assert_same(other.submit(texture.numpy).result(20), buffer.numpy())
+            for value in 5, 6:
+                if exported is None:
+                    buffer.fill(value)
+                else:
+                    exported.set(np.full(shape, value, "uint32"))
+                assert (read_by_kernel(texture) == value).all()
+                texture.fill(7)
+                assert ((buffer.numpy() if exported is None else exported.get()) == 7).all()
+            manager.finish()
+            manager.allocator().validate()
+            assert (gc.isenabled(), gc.get_threshold()) == collector
+        except BaseException as error:
+            raise AssertionError(f"after interrupt {struck}, at\n{place}") from error
+        if struck == int(count):
+            break
+        faulthandler.dump_traceback_later(40, exit=True)
+    assert_same(bystander.numpy(), data)
 
 
 _until_exit = []

@@ -3,8 +3,30 @@
 import functools
 
 import numpy as np
+import pyopencl as cl
 
 TEXTURE = "global.texture"
+
+# `target[i] = source[i] + 1`, late enough that the host gets ahead of the queue.
+SLOW_KERNEL = """
+kernel void slowly(global uint *target, global const uint *source, uint count, uint rounds) {
+    uint state = source[0] | 1;
+    for (uint i = 0; i < rounds; i++) state = state * state + 2;
+    for (uint i = 0; i < count; i++) target[i] = source[i] + (state & 1);
+}
+"""
+
+
+@functools.lru_cache(maxsize=8)
+def _slow_program(context):
+    return cl.Program(context, SLOW_KERNEL).build()
+
+
+def start_slowly(queue, buffer, rounds):
+    """Add 1 to the buffer's first word, late, and without the library."""
+    kernel = cl.Kernel(_slow_program(queue.context), "slowly")
+    kernel.set_args(buffer, buffer, np.uint32(1), np.uint32(rounds))
+    return cl.enqueue_nd_range_kernel(queue, kernel, (1,), (1,))
 
 
 def random_bits(rng, shape, dtype):
@@ -50,7 +72,7 @@ kernel void write_SUFFIX(write_only IMAGE image, global const TYPE4 *in) {
 _SAMPLED = {"f": ("float", "f4"), "i": ("int", "i4"), "ui": ("uint", "u4")}
 
 
-_KINDS = {"global.texture-3d": "image3d_t", "global.texture-array": "image2d_array_t"}
+DEEP_KINDS = {"global.texture-3d": "image3d_t", "global.texture-array": "image2d_array_t"}
 
 
 @functools.lru_cache(maxsize=16)
@@ -73,7 +95,7 @@ def _suffix(texture):
 
 
 def _kernel(texture, verb):
-    kind = _KINDS.get(texture.scope, "image2d_t")
+    kind = DEEP_KINDS.get(texture.scope, "image2d_t")
     return getattr(image_program(texture.manager, kind), f"{verb}_{_suffix(texture)}")
 
 

@@ -5,6 +5,7 @@ import pytest
 from oracle import TEXTURE, assert_same, random_bits, random_values, read_by_kernel
 
 import memruntime as mr
+from memruntime.device import driver
 
 FILTER_ERROR = 1 / 128  # of the range: GPUs filter with 8-bit weights
 
@@ -210,3 +211,47 @@ def test_a_scale_that_changes_in_place_is_read_again(manager):
     for value in (2, 3):
         gain.value = value
         assert mr.cast(ones, "f4", gain).numpy().tolist() == [value] * 4
+
+
+def test_cast_to_and_from_bfloat16(each_manager):
+    bfloat16 = pytest.importorskip("ml_dtypes").bfloat16
+
+    def check(data, dtype):
+        with np.errstate(all="ignore"):
+            expected, wide = data.astype(dtype), data.astype("float64")
+            actual = mr.cast(each_manager.asarray(data), dtype).numpy()
+        normal = (np.abs(wide) >= np.finfo("float32").tiny) | (wide == 0)
+        assert_same(actual[normal], expected[normal])
+        assert_same(np.isnan(actual), np.isnan(wide))
+
+    every = np.arange(1 << 16, dtype="uint32")
+    check(every.astype("uint16").view(bfloat16), "float32")
+    for low in 0, 1, 0x7FFF, 0x8000, 0x8001:  # ties go to even
+        check((every << 16 | low).view("float32"), bfloat16)
+    check(np.arange(-3000, 3000, dtype="int16"), bfloat16)
+    values = each_manager.asarray(np.array([-1, 0.5, 1.5, 300, np.nan], bfloat16))
+    assert mr.cast(values, "uint8").numpy().tolist() == [0, 0, 2, 255, 0]
+
+
+@pytest.mark.parametrize("paths", ["eager", "gpu,eager"])
+def test_every_kernel_respects_a_small_work_group_limit(fresh, monkeypatch, paths):
+    groups, launch = {}, driver.launch
+
+    def spy(queue, kernel, size, local=None, *rest):
+        groups[kernel.function_name] = max(groups.get(kernel.function_name, 0), np.prod(local or 1))
+        return launch(queue, kernel, size, local, *rest)
+
+    monkeypatch.setattr(driver, "group_limit", lambda kernel, device: 6)
+    monkeypatch.setattr(driver, "launch", spy)
+    manager, data = fresh(paths=paths), random_values(np.random.default_rng(0), (40, 70, 4), "f4")
+    for scope in "global", TEXTURE:
+        tensor = manager.asarray(data, scope=scope)
+        assert_same(tensor.transpose(1, 0, 2).copy().numpy(), data.transpose(1, 0, 2))
+        assert_same(tensor.T.copy().numpy(), data.T)
+        assert_same(tensor[..., :3].copy().numpy(), data[..., :3])
+        assert_same(mr.cast(tensor, "float16").numpy(), data.astype("float16"))
+        assert_same(mr.concat([tensor, tensor], axis=1).numpy(), np.concatenate([data] * 2, 1))
+        assert_same(mr.resize(tensor, (40, 70)).numpy(), data)
+        assert_same(mr.unpack(mr.pack(tensor[None], "NHWC", scope), 4, "NHWC").numpy(), data[None])
+        assert (tensor[::2, ::3].fill(2).numpy() == 2).all()
+    assert len(groups) > 4 and {name: n for name, n in groups.items() if n > 6} == {}

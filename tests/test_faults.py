@@ -1,8 +1,10 @@
 """When the driver fails or the user interrupts, only the bytes being written may be lost."""
 
+import contextlib
 import gc
 import inspect
 import itertools
+import os
 import sys
 import threading
 import traceback
@@ -18,6 +20,9 @@ from memruntime.device import discovery, driver
 from memruntime.host import workers
 from memruntime.transfer import images, link
 
+pytestmark = pytest.mark.usefixtures("quick_collections")
+
+EXHAUSTIVE = bool(os.environ.get("MEMRUNTIME_EXHAUSTIVE"))
 DRIVER_CALLS = [
     *("create_buffer", "create_image", "create_svm", "create_sub_buffer", "migrate"),
     *("read_buffer", "write_buffer", "copy_buffer", "fill_buffer"),
@@ -106,11 +111,14 @@ def refusing(monkeypatch):
 class Scene:
     """Tensors whose newest bytes are in different places, each with its model."""
 
-    def __init__(self, manager):
-        self.manager = manager
+    def __init__(self, manager, spills=False):
+        self.manager, self.spills = manager, spills
         self.rng = np.random.default_rng(0)
         self.views = {}
         self.bytes = {}  # by Storage
+        if manager.limit:
+            manager.allocator().trim()
+            manager.empty(manager.limit * 3 // 4, "uint8")  # a slab that the small blocks then pin
         flat = self._add("flat", manager.empty(2048, "uint8"))
         self._add("rgba", flat.storage.view((2, 64, 4), "uint16", TEXTURE))
         self._add("rgb", flat.storage.view((12, 16, 3), "uint16", TEXTURE, offset=768))
@@ -118,7 +126,10 @@ class Scene:
         self._add("plain", manager.allocator("naive").alloc(1536).view((12, 16, 4), "uint16"))
         for name in ("flat", "rgb", "lone", "plain"):
             upload(self, *self.views[name])
-        manager.allocator().trim()  # so that whatever is needed next comes from the driver
+        if spills:  # all leave, and whatever comes back pushes something else out
+            self.ballast = [manager.empty(manager.limit // 8, "uint8") for _ in range(8)]
+        elif not manager.limit:
+            manager.allocator().trim()  # so that whatever is needed next comes from the driver
 
     def _add(self, name, tensor):
         storage = tensor.storage
@@ -193,6 +204,40 @@ def write_while_exported(scene, tensor, array):
     del exported
 
 
+def upload_async(scene, tensor, array):
+    data = scene.noise(array)
+    mr.copy_async(tensor, data).wait()
+    array[...] = data
+
+
+def upload_async_and_drop_the_handle(scene, tensor, array):
+    data = scene.noise(array.T).T
+    mr.copy_async(tensor, data)
+    scene.manager.finish()
+    array[...] = data
+
+
+def reverse_through_the_host(scene, tensor, array):
+    between = np.empty_like(array, order="F")
+    mr.copy_async(between, tensor)
+    mr.copy_async(tensor[::-1], between)
+    scene.manager.finish()
+    array[...] = array[::-1].copy()
+
+
+def download_async(scene, tensor, array):
+    assert_same(mr.copy_async(np.empty_like(array), tensor).wait(), array)
+
+
+def take_all_the_room(scene, tensor, array):
+    """Every block has to move, or with spilling to leave."""
+    manager = scene.manager
+    held = sum(
+        each.stats().requested_bytes + each.stats().mirror_bytes for each in allocators(manager)
+    )
+    manager.empty(manager.limit - (0 if scene.spills else held + 8192), "uint8")
+
+
 def download(scene, tensor, array):
     assert_same(tensor.numpy(), array)
 
@@ -227,26 +272,56 @@ def trim_an_unviewed_image(scene, tensor, array):
 
 WRITES = [upload, upload_transposed, fill, reverse, copy_from_a_texture, write_in_a_kernel]
 WRITES += [write_through_a_mapping, lend_a_handle, write_while_exported]
+WRITES += [upload_async, upload_async_and_drop_the_handle, reverse_through_the_host]
 READS = [download, download_transposed, clone, export_to_pyopencl, export_to_dlpack]
-READS += [view_as_another_texture]
+READS += [view_as_another_texture, download_async]
 PICKS = [("flat", ...), ("rgba", ...), ("rgb", ...), ("rgb", np.s_[2:10, ::2])]
 PICKS += [("lone", ...), ("lone", np.s_[::-1, 4:8]), ("plain", ...), ("plain", np.s_[:, 1::2])]
 CASES = [*itertools.product(WRITES + READS, PICKS), (trim_an_unviewed_image, PICKS[0])]
 
 
+def allocators(manager):
+    return [manager.allocator(kind) for kind in ("pooled", "naive")]
+
+
 def live_blocks(manager):
-    allocators = [manager.allocator(kind) for kind in ("pooled", "naive")]
-    for allocator in allocators:
+    for allocator in allocators(manager):
         allocator.validate()
-    return sum(allocator.stats().live_blocks for allocator in allocators)
+    return sum(allocator.stats().live_blocks for allocator in allocators(manager))
 
 
-def suffer(manager, saboteur, fault, nth, action, pick):
-    scene = Scene(manager)
+def suffer(manager, saboteur, fault, nth, action, pick, spills):
+    scene = Scene(manager, spills)
     tensor, array = scene.pick(*pick)
-    if not saboteur.survives(lambda: action(scene, tensor, array), fault, nth) and action in WRITES:
-        array[...] = tensor.numpy()  # these may be anything, as long as every view agrees
+    if not saboteur.survives(lambda: action(scene, tensor, array), fault, nth):
+        for _ in range(2):  # a transfer may fail later than the call that was struck
+            with contextlib.suppress(FAULTS[fault][2]):
+                manager.finish()
+        if action in WRITES:
+            array[...] = tensor.numpy()  # these may be anything, as long as every view agrees
     scene.check()
+    manager.finish()
+
+
+def sweep(manager, fault, monkeypatch, cases, spills=False):
+    collect = gc.collect
+    collect()
+    before, strikes, saboteur = live_blocks(manager), 0, Saboteur(monkeypatch)
+    for action, pick in cases:
+        for nth in itertools.count():
+            place = f"{action.__name__} on {pick}, with driver call {nth} failing"
+            try:
+                suffer(manager, saboteur, fault, nth, action, pick, spills)
+            except Exception as error:
+                raise AssertionError(place) from error
+            for generation in range(3):  # an exception and its frames can form a cycle
+                if live_blocks(manager) != before:
+                    collect(generation)
+            assert live_blocks(manager) == before, place
+            if not saboteur.struck:
+                break
+            strikes += 1
+    assert strikes > len(cases)
 
 
 @pytest.mark.parametrize(
@@ -257,24 +332,21 @@ def suffer(manager, saboteur, fault, nth, action, pick):
     ],
 )
 def test_each_driver_call_fails_in_turn(managers, paths, fault, monkeypatch):
-    manager, collect = managers(paths), gc.collect
-    collect()
-    before, strikes, saboteur = live_blocks(manager), 0, Saboteur(monkeypatch)
-    for action, pick in CASES:
-        for nth in itertools.count():
-            place = f"{action.__name__} on {pick}, with driver call {nth} failing"
-            try:
-                suffer(manager, saboteur, fault, nth, action, pick)
-            except Exception as error:
-                raise AssertionError(place) from error
-            for generation in range(3):  # an exception and its frames can form a cycle
-                if live_blocks(manager) != before:
-                    collect(generation)
-            assert live_blocks(manager) == before, place
-            if not saboteur.struck:
-                break
-            strikes += 1
-    assert strikes > len(CASES)
+    sweep(managers(paths), fault, monkeypatch, CASES)
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("paths", ["", "gpu,eager"])
+def test_each_driver_call_of_a_move_fails_in_turn(fresh, paths, fault, monkeypatch):
+    manager = fresh(paths=paths, limit=1 << 16)
+    sweep(manager, fault, monkeypatch, [(take_all_the_room, PICKS[0])])
+    assert manager.allocator().stats().moves
+
+
+@pytest.mark.parametrize(("paths", "fault"), [("", "interrupt"), ("gpu,eager", "once")])
+def test_each_driver_call_fails_in_turn_while_spilling(fresh, paths, fault, monkeypatch):
+    cases = [(take_all_the_room, PICKS[0]), *CASES[:: 1 if EXHAUSTIVE else 7]]
+    sweep(fresh(paths=paths, limit=1 << 16, spill=True), fault, monkeypatch, cases, spills=True)
 
 
 @pytest.mark.parametrize("paths", ["", "gpu,eager"])

@@ -348,16 +348,8 @@ def test_eight_threads_share_a_manager_and_a_kernel(any_manager, eager_switching
 
 
 def test_eight_threads_each_run_the_model(any_manager, eager_switching):
-    # The books are shared, so no thread can check them alone.
-    names = [name for name in model.WEIGHTS if name != "check_books"]
-    weights = [model.WEIGHTS[name] for name in names]
-
     def work(lane):
-        with contextlib.closing(model.Model(any_manager, model.FEW_FORMATS)) as own:
-            own.random.seed(lane)
-            for name in own.random.choices(names, weights, k=150):
-                own.step(name)
-            own.read_everything()
+        model.run(any_manager, model.FEW_FORMATS, 150, seed=lane, alone=False)
 
     on_eight_threads(work)
 

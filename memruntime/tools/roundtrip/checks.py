@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from memruntime import TEXTURE_SCOPES, Layout, MemoryManager, Tensor, copy
+from memruntime import TEXTURE_SCOPES, Layout, MemoryManager, Tensor, copy, copy_async
 from memruntime.layout.dtypes import BYTE, Array, raw_dtype
 from memruntime.layout.scopes import GLOBAL
 from memruntime.tools.roundtrip.kernels import Kernels, kernel_safe, texel_shape
@@ -144,6 +144,23 @@ def check_copies(trial: Trial) -> None:
     ):
         source = trial.tensor(layout).copy_from(source, flat=True)
         expect(step, source.numpy().reshape(data.shape), data)
+    _check_async(trial)
+
+
+def _check_async(trial: Trial) -> None:
+    """Copies that do not wait keep their order, through tensors and through host arrays."""
+    data, between, last = trial.data(), trial.noise(), trial.noise()
+    first, second = trial.tensor(trial.layout), trial.tensor(trial.buffer())
+    copy_async(first, data if trial.given is None else trial.given)
+    copy_async(between, first)
+    copy_async(second, between)
+    expect("host -> view -> host -> buffer, with no wait", second.numpy(), data)
+    if data.ndim:
+        copy_async(first[::-1], second)
+        copy_async(second, last[::-1])
+        expect("reversed host array -> buffer, with no wait", second.numpy(), last[::-1])
+        data = data[::-1]
+    expect("buffer -> view -> host, with no wait", copy_async(last, first).wait(), data)
 
 
 def check_views(trial: Trial) -> None:

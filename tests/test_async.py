@@ -1,0 +1,314 @@
+"""Copies that do not wait: they return at once, keep their order, and report their failures."""
+
+import gc
+import weakref
+
+import numpy as np
+import pyopencl as cl
+import pytest
+from oracle import SLOW_KERNEL, TEXTURE, assert_same, random_bits
+from test_faults import driver_error
+
+import memruntime as mr
+from memruntime.device import driver
+
+SHAPE = 24, 20, 4
+KERNELS = """
+kernel void add(global uint *target, global const uint *source) {
+    target[get_global_id(0)] = source[get_global_id(0)] + 1;
+}
+kernel void place(global int *out, int width) {
+    out[get_global_id(1) * width + get_global_id(0)] += 1 + get_global_offset(0);
+}
+kernel void mark(global int *out) { out[get_global_id(0)] += 1; }
+"""
+
+
+def noise(shape=SHAPE, seed=0):
+    return random_bits(np.random.default_rng(seed), shape, "uint32")
+
+
+def pinned(manager, data):
+    array = manager.pinned_empty(data.shape, data.dtype)
+    array[...] = data
+    return array
+
+
+def mirrored(manager):
+    texture = manager.zeros((*SHAPE[:2], 3), "uint32", TEXTURE)
+    texture.storage.view(texture.shape, "uint32").fill(1)
+    return texture
+
+
+HOSTS = {
+    "ordinary": lambda manager, data: data.copy(),
+    "transposed": lambda manager, data: np.asfortranarray(data),
+    "strided": lambda manager, data: np.repeat(data, 2, 1)[:, ::2],
+    "swapped": lambda manager, data: data.astype(data.dtype.newbyteorder()),
+    "pinned": pinned,
+}
+TENSORS = {
+    "buffer": lambda manager: manager.zeros(SHAPE, "uint32"),
+    "part": lambda manager: manager.zeros((30, *SHAPE[1:]), "uint32")[3:27],
+    "strided": lambda manager: manager.zeros((24, 40, 4), "uint32")[::-1, ::2],
+    "texture": lambda manager: manager.zeros(SHAPE, "uint32", TEXTURE),
+    "crop": lambda manager: manager.zeros((30, 30, 4), "uint32", TEXTURE)[2:26, 5:25],
+    "padded": lambda manager: manager.zeros((*SHAPE[:2], 3), "uint32", TEXTURE),
+    "mirrored": mirrored,
+    "volume": lambda manager: manager.zeros((2, 12, 20, 4), "uint32", "global.texture-3d"),
+}
+
+
+@pytest.fixture(params=["", "gpu,eager", "mobile,eager"], ids=["default", "gpu", "mobile"])
+def each_manager(request, managers):
+    return managers(request.param)
+
+
+@pytest.mark.parametrize("kind", TENSORS)
+def test_it_returns_behind_a_blocked_queue(each_manager, blocked, kind):
+    manager = each_manager
+    for seed, (name, make_host) in enumerate(HOSTS.items()):
+        tensor = TENSORS[kind](manager)
+        data = noise(tensor.shape, seed)
+        source, target = make_host(manager, data), make_host(manager, ~data)
+        mr.copy_async(target, mr.copy_async(tensor, target).wait()).wait()  # so the pool has grown
+        with blocked(manager.queue):
+            up, down = mr.copy_async(tensor, source), mr.copy_async(target, tensor)
+            repr(up)
+            assert not down.done or manager.paths.side_queues, name
+        assert down.wait() is target and up.wait() is tensor and up.done and down.done
+        assert_same(target.astype("uint32"), data)
+        assert_same(tensor.numpy(), data)
+
+
+@pytest.mark.parametrize("host", HOSTS)
+def test_a_kernel_after_an_upload_does_not_wait(each_manager, blocked, host):
+    manager, data = each_manager, noise()
+    add, source = manager.compile(KERNELS).add, HOSTS[host](manager, data)
+    first, second = (manager.zeros(SHAPE, "uint32") for _ in range(2))
+    out = HOSTS[host](manager, data)
+
+    def frame():
+        mr.copy_async(first, source)
+        add(data.size, second, first)
+        return mr.copy_async(out, second)
+
+    frame().wait()
+    out[...] = 0
+    with blocked(manager.queue):
+        transfers = [frame() for _ in range(3)]
+        assert not transfers[-1].done
+    assert_same(transfers[-1].wait().astype("uint32"), data + 1)
+
+
+@pytest.mark.parametrize("kind", TENSORS)
+def test_work_on_the_device_does_not_wait(each_manager, blocked, kind):
+    manager = each_manager
+    tensor, add = TENSORS[kind](manager), manager.compile(KERNELS).add
+    data = noise(tensor.shape)
+    source, out = manager.asarray(data), manager.empty(data.shape, "uint32")
+
+    def work():
+        tensor.fill(7)
+        tensor[1:, 2:5].fill(9)
+        mr.copy(tensor, source)
+        tensor[1:] = tensor[:-1]
+        add(data.size, out, tensor.view(scope="global"))
+        manager.zeros(SHAPE)
+        return mr.cast(tensor, "float32"), mr.copy_async(tensor, out[::-1])
+
+    work()
+    with blocked(manager.queue):
+        _, transfer = work()
+        assert not transfer.done
+    assert_same(transfer.wait().numpy(), np.concatenate([data[:1], data[:-1]])[::-1] + 1)
+
+
+@pytest.mark.parametrize("host", HOSTS)
+def test_later_calls_on_the_array_come_after_it(each_manager, host):
+    manager, data = each_manager, noise()
+    tensor, other = manager.asarray(data), manager.zeros(SHAPE, "uint32")
+    slowly, out = manager.compile(SLOW_KERNEL).slowly, np.zeros_like(data)
+    readers = [
+        lambda array: manager.asarray(array).numpy(),
+        lambda array: other.copy_from(array[::-1]).numpy()[::-1],
+        lambda array: (other.__setitem__(..., array), other.numpy())[1],
+        lambda array: (mr.copy(out, array), out)[1],
+        lambda array: mr.copy_async(out, array).wait(),
+        lambda array: mr.Batch.from_arrays(manager, [array]).numpy()[0],
+    ]
+    for read in readers:
+        array = HOSTS[host](manager, ~data)
+        slowly(1, tensor, tensor, data.size, 1_000_000)
+        mr.copy_async(array, tensor)
+        data = data + 1
+        assert_same(read(array), data)
+    slowly(1, tensor, tensor, 1, 1_000_000)
+    mr.copy_async(tensor, array)
+    mr.copy(array, other.fill(0))
+    assert_same(tensor.numpy(), data)
+
+
+@pytest.mark.parametrize("host", HOSTS)
+def test_commands_on_an_export_come_after_it(each_manager, blocked, host):
+    manager, data = each_manager, noise()
+    tensor = manager.zeros(SHAPE, "uint32")
+    exported, seen = tensor.to_pyopencl(), np.zeros_like(data)
+    source, target = HOSTS[host](manager, data), HOSTS[host](manager, ~data)
+    with blocked(manager.queue):
+        mr.copy_async(tensor, source)
+        read = cl.enqueue_copy(manager.queue, seen, exported.data, is_blocking=False)
+        down = mr.copy_async(target, tensor)
+        cl.enqueue_fill_buffer(manager.queue, exported.data, np.uint32(5), 0, data.nbytes)
+    read.wait()
+    assert_same(seen, data)
+    assert_same(down.wait().astype("uint32"), data)
+    assert (tensor.numpy() == 5).all()
+
+
+@pytest.mark.parametrize("host", HOSTS)
+def test_dropping_neither_blocks_nor_cancels(each_manager, blocked, host):
+    manager, data = each_manager, noise()
+    source, target = HOSTS[host](manager, data), HOSTS[host](manager, ~data)
+    tensor, alive = manager.zeros(SHAPE, "uint32"), weakref.ref(source)
+    mr.copy_async(target, mr.copy_async(tensor, target).wait()).wait()
+    with blocked(manager.queue):
+        mr.copy_async(tensor, source)
+        mr.copy_async(target, tensor)
+        tensor.storage.release()
+        del source, tensor
+        gc.collect(0)
+    manager.zeros(SHAPE, "uint32")
+    manager.finish()
+    assert_same(target.astype("uint32"), data)
+    assert alive() is None
+
+
+@pytest.mark.parametrize("paths", ["", "gpu,eager"])
+def test_closing_waits_for_it(fresh, paths):
+    manager, data = fresh(paths=paths), noise()
+    tensor, targets = manager.asarray(data), [make(manager, data) for make in HOSTS.values()]
+    manager.compile(SLOW_KERNEL).slowly(1, tensor, tensor, data.size, 10_000_000)
+    transfers = [mr.copy_async(target, tensor) for target in targets]
+    manager.close()
+    for target in targets:
+        assert_same(target.astype("uint32"), data + 1)
+    assert all(each.done and each.wait() is to for each, to in zip(transfers, targets, strict=True))
+    with pytest.raises(mr.StateError, match="closed"):
+        mr.copy_async(tensor, data)
+
+
+@pytest.mark.parametrize("told_by", ["wait", "finish", "close"])
+def test_a_late_failure_is_raised_once(fresh, monkeypatch, told_by):
+    manager, data = fresh(), noise()
+    tensor = manager.asarray(data)
+
+    def refuse(*arguments):
+        raise driver_error(cl.RuntimeError, "OUT_OF_RESOURCES")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(driver, "write_buffer", refuse)
+        transfer = mr.copy_async(tensor, (~data).astype(">u4"))  # is sent once it is swapped
+        assert_same(tensor.numpy(), data)
+    manager.allocator().stats()
+    with pytest.raises(mr.DeviceError, match="injected"):
+        getattr(transfer if told_by == "wait" else manager, told_by)()
+    assert transfer.done
+    manager.close()
+
+
+def test_it_takes_and_refuses_what_copy_does(each_manager, managers):
+    manager, data = each_manager, noise((3, 4))
+    tensor, target = manager.zeros((3, 4), "uint32"), bytearray(data.nbytes)
+    assert_same(mr.copy_async(tensor, data.tolist()).wait().numpy(), data)
+    assert mr.copy_async(target, tensor.view("uint8"), flat=True).wait() is target
+    assert target == data.tobytes()
+    assert_same(mr.copy_async(tensor[0, 0], 7).wait().numpy(), np.uint32(7))
+    assert_same(mr.copy_async(tensor.T, data.T.copy().T, flat=True).wait().T, data.reshape(4, 3).T)
+    assert mr.copy_async(tensor[:0], data[:0]).done
+    elsewhere = managers("plain").asarray(data)
+    assert_same(mr.copy_async(tensor, elsewhere).wait().numpy(), data)
+    frozen = np.broadcast_to(data, data.shape)
+    for pair in (tensor, data.T), (tensor, data.view("f4")), (frozen, tensor), ([0], tensor):
+        with pytest.raises(mr.Error) as blocking:
+            mr.copy(*pair)
+        with pytest.raises(type(blocking.value)):
+            mr.copy_async(*pair)
+    manager.finish()
+
+
+def test_a_long_chain_through_one_array(each_manager):
+    manager, between = each_manager, np.zeros((2, 64), "uint32").T
+    add = manager.compile(KERNELS).add
+    first, second = (manager.zeros(between.shape, "uint32") for _ in range(2))
+    for _ in range(150):
+        mr.copy_async(first, between)
+        add(between.size, second, first)
+        mr.copy_async(between, second)
+    manager.finish()
+    assert (between == 150).all()
+
+
+def test_pinning(each_manager):
+    manager, data = each_manager, noise((300, 1000))
+    tensor, array = manager.empty(data.shape, "uint32"), data.copy()
+    with manager.pin(array), manager.pin(array[5:]), manager.pin(array[:0]):
+        assert manager._runtime.host.is_pinned(array[7:]) == manager.paths.pinned_staging
+        mr.copy_async(tensor, array)
+        transfer = mr.copy_async(array, tensor[::-1])
+    assert not manager._runtime.host.is_pinned(array)
+    assert_same(transfer.wait(), data[::-1])
+    for wrong in [1, 2], None:
+        with pytest.raises(mr.Error), manager.pin(wrong):
+            pass
+
+
+def test_a_launch_waits_for_events(each_manager, blocked):
+    manager, data = each_manager, noise(64)
+    add, other = manager.compile(KERNELS).add, cl.CommandQueue(manager.context)
+    raw = cl.Buffer(manager.context, cl.mem_flags.READ_WRITE, data.nbytes)
+    out = manager.zeros(64, "uint32")
+    with blocked(other):
+        written = cl.enqueue_copy(other, raw, data, is_blocking=False)
+        event = add(64, out, raw, wait_for=[written])
+        assert event.command_execution_status > 0
+    assert_same(out.numpy(), data + 1)
+    add(64, out, out, wait_for=[])
+    with pytest.raises(mr.ArgumentTypeError, match="wait_for"):
+        add(64, out, out, wait_for=[mr.copy_async(out, out)])
+    assert_same(out.numpy(), data + 2)
+
+
+def test_a_global_offset(manager):
+    program = manager.compile(KERNELS)
+    out, expected = manager.zeros((5, 5100), "int32"), np.zeros((5, 5100), "int32")
+    program.place((5001, 2), out, 5100, global_offset=(7, 3))
+    expected[3:, 7:5008] = 8
+    program.mark(5001, out, global_offset=9)  # at a size that is launched in two parts
+    expected[0, 9:5010] = 1
+    assert_same(out.numpy(), expected)
+    for wrong in (-1, (1, 2), 1.0):
+        with pytest.raises(mr.Error, match="offset"):
+            program.mark(4, out, global_offset=wrong)
+
+
+@pytest.mark.parametrize(("size", "step"), [(65536, 1), (65537, 1), (65536, 2)])
+def test_an_event_times_the_whole_kernel(manager, monkeypatch, size, step):
+    launches, launch = [], driver.launch
+
+    def spy(queue, kernel, *arguments):
+        event = launch(queue, kernel, *arguments)
+        launches.extend([event] * (kernel.function_name == "mark"))
+        return event
+
+    monkeypatch.setattr(driver, "launch", spy)
+    with mr.MemoryManager(manager.device, profiling=True) as timed:
+        out = timed.zeros(size * step, "int32")[::step]
+        event = timed.compile(KERNELS).mark(size, out)
+        assert (out.numpy() == 1).all()
+    assert launches == [event] and event.profile.end > event.profile.start
+
+
+def test_profiling_needs_a_queue_that_has_it(manager):
+    with pytest.raises(mr.ArgumentError, match=r"(?i)profiling"):
+        mr.MemoryManager(queue=manager.queue, profiling=True)

@@ -1,0 +1,97 @@
+"""Single elements, tensors like others, names, and answers that do not depend on what came before."""
+
+import numpy as np
+import pytest
+from oracle import TEXTURE, assert_same, random_bits
+
+import memruntime as mr
+
+
+@pytest.mark.parametrize("scope", ["global", TEXTURE])
+def test_one_element_is_a_number(manager, scope):
+    tensor = manager.asarray(np.arange(6, dtype="float32").reshape(2, 3), scope=scope)
+    five = tensor[1, 2]
+    assert five == 5 and five == np.float32(5) and five == tensor[-1, -1] and five != 4
+    assert [5.0, np.int8(5), np.array(5)] == [five] * 3 and five == 5 + 0j
+    assert not (five != 5 or five == tensor[0, 0]) and np.float32(4) != five
+    assert (float(five), int(five), complex(five), five.item()) == (5, 5, 5, 5)
+    assert tensor[1:, 2:].item() == 5 and type(five.item()) is float
+    assert 5 in tensor and 6 not in tensor and tensor != None  # noqa: E711
+    for ambiguous in (lambda: tensor == 0, lambda: tensor != 0, lambda: five == [5], tensor.item):
+        with pytest.raises(mr.ArgumentTypeError, match=r"\.numpy\(\)"):
+            ambiguous()
+    with pytest.raises(TypeError):
+        float(tensor)
+
+
+def test_a_nan_is_not_equal_to_itself(manager):
+    nan = manager.asarray(np.float32("nan"))
+    assert nan != float("nan") and nan != nan[...]
+
+
+def launch(manager, *size, **options):
+    kernel = manager.compile("kernel void k(global int *x, int n) { x[0] = n; }").k
+    return kernel(size[0], manager.empty(1, "int32"), *size[1:], **options)
+
+
+CALLS = {
+    "shape": lambda m, n: m.empty((n, 7)),
+    "bare shape": lambda m, n: m.empty(n),
+    "listed shape": lambda m, n: m.empty([7, n]),
+    "texture shape": lambda m, n: m.empty((n, 7), scope=TEXTURE),
+    "pinned shape": lambda m, n: m.pinned_empty((n, 7)),
+    "bytes": lambda m, n: m.allocator().alloc(n),
+    "raw bytes": lambda m, n: m.allocator()(n),
+    "offset": lambda m, n: m.allocator().alloc(64).view(4, "uint8", offset=n),
+    "layout": lambda m, n: mr.Layout((n, 7), "float32"),
+    "index": lambda m, n: m.empty((8, 8))[n],
+    "indices": lambda m, n: m.empty((8, 8))[0, n],
+    "slice": lambda m, n: m.empty((8, 8))[n:],
+    "slices": lambda m, n: m.empty((8, 8))[:, ::n],
+    "reshape": lambda m, n: m.empty(8).reshape(n, 8),
+    "transpose": lambda m, n: m.empty((2, 3)).transpose(n, 0),
+    "global size": lambda m, n: launch(m, (n,), 0),
+    "local size": lambda m, n: launch(m, 1, 0, local_size=(n,)),
+    "argument": lambda m, n: launch(m, 1, n),
+    "axis": lambda m, n: mr.concat([m.zeros((2, 2))] * 2, axis=n),
+    "size": lambda m, n: mr.resize(m.zeros((2, 2, 4)), (n, 2)),
+    "fill": lambda m, n: m.empty(4, "int32").fill(n),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_cache_never_changes_an_answer(fresh, name):
+    """1.0 and True are equal to 1, and hash alike."""
+    manager = fresh()
+
+    def outcome(number):
+        try:
+            return repr(getattr(CALLS[name](manager, number), "shape", None))
+        except mr.Error as error:
+            return type(error)
+
+    cold = outcome(1.0), outcome(True)
+    assert isinstance(outcome(1), str)
+    assert (outcome(1.0), outcome(True)) == cold
+    assert name == "fill" or not isinstance(cold[0], str)
+
+
+@pytest.mark.parametrize("scope", ["global", TEXTURE, "global.texture-3d"])
+def test_ravel_is_a_view_where_it_can_be(any_manager, scope):
+    data = random_bits(np.random.default_rng(0), (2, 6, 5, 4), "int16")
+    tensor = any_manager.asarray(data, scope=scope)
+    for key, is_view in (..., 1), (1, 1), (np.s_[..., 0], 1), (np.s_[:, 1:], 0), ((0,) * 4, 1):
+        flat = tensor[key].ravel()
+        assert_same(flat.numpy(), data[key].ravel())
+        assert (flat.storage is tensor.storage) == is_view
+    assert_same(tensor.T.ravel().numpy(), data.T.ravel())
+    assert tensor[:0].ravel().shape == (0,)
+
+
+def test_a_launcher_knows_its_largest_group(manager):
+    kernel = manager.compile("kernel void k(global int *x) { x[0] = get_local_size(0); }").k
+    most, out = kernel.max_work_group_size, manager.zeros(1, "int32")
+    kernel(most, out, local_size=most)
+    assert out.item() == most <= manager.device.max_work_group_size
+    with pytest.raises(mr.ArgumentError, match=str(most)):
+        kernel(2 * most, out, local_size=2 * most)

@@ -1,0 +1,174 @@
+"""No raw handle gives stale data or freed memory, or undoes a write."""
+
+import ctypes
+
+import numpy as np
+import pyopencl as cl
+import pyopencl.array
+import pytest
+from oracle import TEXTURE, assert_same, start_slowly
+
+import memruntime as mr
+
+
+def read(manager, raw, dtype="int32"):
+    out = np.empty(raw.size // np.dtype(dtype).itemsize, dtype)
+    cl.enqueue_copy(manager.queue, out, raw)
+    return out
+
+
+@pytest.mark.parametrize("key", [np.s_[:256], np.s_[256:512], np.s_[1:257], np.s_[::-4]], ids=str)
+def test_a_handle_and_other_views_stay_in_step(any_manager, key):
+    manager, expected = any_manager, np.zeros(1024, "int32")
+    tensor = manager.asarray(expected)
+    texture = tensor.storage.view((16, 16, 4), "int32", TEXTURE)
+    with tensor[key].handle():
+        tensor.fill(7)
+    assert (tensor.numpy() == 7).all()
+    with tensor[key].handle() as raw:
+        texture.fill(8)
+        assert (read(manager, raw) == 8).all()
+        cl.enqueue_copy(manager.queue, raw, np.arange(256, dtype="int32"))
+        mr.copy_async(tensor[200:300], np.full(200, 9, "int32")[::2])
+        expected[...], expected[key], expected[200:300] = 8, np.arange(256), 9
+        assert_same(read(manager, raw), expected[key])
+        assert_same(texture.numpy().ravel(), expected)
+    assert_same(tensor.numpy(), expected)
+
+
+def test_two_handles_that_cannot_be_kept_in_step_are_refused(any_manager):
+    tensor = any_manager.zeros((4, 4), "int32")
+    for first, second in (tensor[:, 0], tensor), (tensor, tensor[:, 0]), (tensor.T, tensor[:, 1]):
+        with first.handle(), pytest.raises(mr.ExportError, match="already"), second.handle():
+            pass
+    with tensor[:, 0].handle() as left, tensor[:, 1].handle() as right:
+        for value, raw in enumerate((left, right), 1):
+            cl.enqueue_fill_buffer(any_manager.queue, raw, np.int32(value), 0, 16)
+    assert tensor.numpy().tolist() == [[1, 2, 0, 0]] * 4
+
+
+def made_on(manager, queue):
+    return cl.array.empty(queue, 1000, "uint32", allocator=manager.allocator())
+
+
+def assigned_to(manager, queue):
+    array = made_on(manager, manager.queue)
+    array.queue = queue
+    return array
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        made_on,
+        assigned_to,
+        lambda manager, queue: made_on(manager, manager.queue).with_queue(queue),
+        lambda manager, queue: cl.array.empty_like(made_on(manager, None), queue),
+        lambda manager, queue: made_on(manager, manager.queue)[:500].with_queue(queue),
+        lambda manager, queue: manager.empty(1000, "uint32").to_pyopencl().with_queue(queue),
+    ],
+    ids=["made", "assigned", "moved", "like", "slice", "export"],
+)
+@pytest.mark.parametrize("paths", ["", "gpu"])
+def test_an_array_that_goes_while_another_queue_works_on_it(fresh, paths, make):
+    manager = fresh(paths=paths)
+    queue = cl.CommandQueue(manager.context)
+    array = make(manager, queue)
+    start_slowly(queue, array.base_data, 20_000_000)
+    cl.enqueue_fill_buffer(queue, array.base_data, np.uint32(5), 0, 4000)
+    queue.flush()
+    del array
+    later = [manager.asarray(np.zeros(1000, "uint32")), made_on(manager, manager.queue)]
+    later[1].set(np.zeros(1000, "uint32"))
+    queue.finish()
+    assert not later[0].numpy().any() and not later[1].get().any()
+
+
+def test_another_queue_comes_after_the_blocks_earlier_user(fresh):
+    manager = fresh()
+    queue, earlier = cl.CommandQueue(manager.context), made_on(manager, manager.queue)
+    start_slowly(manager.queue, earlier.data, 20_000_000)
+    del earlier
+    array = cl.array.to_device(queue, np.zeros(1000, "uint32"), allocator=manager.allocator())
+    manager.finish()
+    assert not array.get().any()
+
+
+@pytest.mark.parametrize(
+    "cut",
+    [
+        lambda whole: whole[1024:2048],
+        lambda whole: whole.get_sub_region(1024, 1024),
+        lambda whole: whole[-1024:],
+    ],
+)
+def test_a_part_of_a_pooled_buffer_keeps_its_block(any_manager, cut):
+    manager = any_manager
+    part = cut(manager.allocator()(4096))
+    cl.enqueue_copy(manager.queue, part, np.full(256, 7, "int32"))
+    others = [manager.asarray(np.ones(1024, "int32")), manager.adopt(manager.allocator()(4096))]
+    others[1].fill(1)
+    assert (read(manager, part) == 7).all()
+    assert (manager.adopt(part, 256, "int32").numpy() == 7).all()
+    for key in np.s_[1:9], np.s_[1024:1024]:
+        with pytest.raises(mr.ArgumentError, match="cannot cut"):
+            manager.allocator()(4096)[key]
+
+
+def test_adopting_sub_buffers(any_manager):
+    manager, data = any_manager, np.arange(1024, dtype="int32")
+    parent = cl.Buffer(manager.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=data)
+    assert_same(manager.adopt(parent.get_sub_region(1024, 512), 128, "int32"), data[256:384])
+    tensor = manager.asarray(data)
+    with tensor[256:384].handle() as raw:
+        assert_same(manager.adopt(raw, 128, "int32"), data[256:384])
+    with mr.MemoryManager(queue=manager.queue) as second:
+        assert_same(second.asarray(tensor.to_pyopencl()), data)
+
+
+@pytest.mark.parametrize("count", [256, 1 << 17])
+@pytest.mark.parametrize("copy", [mr.copy, mr.copy_async])
+def test_overlap_through_an_export_is_memmove(any_manager, count, copy):
+    manager, data = any_manager, np.arange(2 * count, dtype="int32")
+    tensor = manager.asarray(data)
+    for start in 0, count, 1:
+        part = slice(start, start + count)
+        with tensor[part].handle() as raw:
+            copy(manager.adopt(raw, count, "int32")[::-1], tensor[part])
+        data[part] = data[part][::-1].copy()
+        assert_same(tensor.numpy(), data)
+    copy(manager.adopt(tensor[count:].to_pyopencl()), tensor[count - 3 : -3])
+    data[count:] = data[count - 3 : -3].copy()
+    assert_same(tensor.numpy(), data)
+    if manager.paths.shared_memory:
+        shared = np.from_dlpack(tensor)
+        copy(tensor[1:], shared[:-1]), copy(shared[::-1], tensor), copy(tensor, shared[::-1])
+        assert_same(tensor.numpy(), np.concatenate([data[:1], data[:-1]]))
+
+
+def test_a_batch_takes_exports_of_its_own_samples(any_manager):
+    batch = mr.Batch.from_arrays(any_manager, [np.zeros(4), np.ones(4)])
+    batch.copy_from([np.from_dlpack(sample, device="cpu") for sample in batch][::-1])
+    assert [sample[0] for sample in batch.numpy()] == [1, 0]
+
+
+def is_marked_as_copied(tensor, **request):
+    capsule = tensor.__dlpack__(max_version=(1, 0), dl_device=(1, 0), **request)
+    signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    address = signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor_versioned")
+    return bool(ctypes.c_uint64.from_address(address + 24).value & 2)
+
+
+def test_dlpack_marks_a_copy(any_manager):
+    tensor = any_manager.zeros(8)
+    assert is_marked_as_copied(tensor, copy=True) and is_marked_as_copied(tensor[::-1])
+    assert is_marked_as_copied(tensor) != any_manager.paths.shared_memory
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_array_may_outlive_the_with_of_its_queue(manager):
+    with cl.CommandQueue(manager.context) as queue:
+        allocator = mr.MemoryManager(queue=queue).allocator()
+        array = cl.array.empty(queue, 10, "float32", allocator=allocator)
+    del array
+    assert allocator.stats().requested_bytes == 0
