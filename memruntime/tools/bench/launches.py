@@ -35,14 +35,18 @@ def launch(bench: Workbench, load: Load) -> Contest:
     plain_source, plain_out = bench.plain.holding(load, host), bench.plain.empty(load)
     of, to, size, count = plain_source.memory, plain_out.memory, out.extent, host.size
     if load.is_texture:
-        ours, plain = bench.program.scale_image, bench.plain.kernel("scale_image", np.float32)
-        jobs = lambda: ours(size, source, out, 2.0), lambda: plain(queue, size, None, of, to, 2.0)
+        kernel, plain = bench.program.scale_image, bench.plain.kernel("scale_image", np.float32)
+        ours = Way.into(out, lambda: kernel(size, source, out, 2.0))
     else:
-        ours, plain, size = bench.program.scale, _plain_scale(bench), host.shape
-        jobs = (
-            lambda: ours(size, source, out, 2.0, count),
-            lambda: plain(queue, size, None, of, to, 2.0, count),
-        )
+        kernel, plain, size = bench.program.scale, _plain_scale(bench), host.shape
+        ours = Way.into(out, lambda: kernel(size, source, out, 2.0, count))
+
+    def plain_way(group: Any) -> Way:
+        if load.is_texture:
+            return Way.into(plain_out, lambda: plain(queue, size, group, of, to, 2.0))
+        return Way.into(plain_out, lambda: plain(queue, size, group, of, to, 2.0, count))
+
+    group = (min(_GROUP, size[0]), 1)[: len(size)]
 
     def peer_way(peer: Peer) -> Way:
         array, result, multiply = peer.upload(host), peer.blank(load), peer.module.multiply
@@ -50,8 +54,8 @@ def launch(bench: Workbench, load: Load) -> Contest:
 
     return Contest(
         host * 2,
-        Way.into(out, jobs[0]),
-        {KERNEL: Way.into(plain_out, jobs[1])},
+        ours,
+        {KERNEL: plain_way(None), "kernel, set groups": plain_way(group)},
         bench.copy_limit(load.nbytes),
         None if load.is_texture else peer_way,
         load.nbytes,
@@ -209,7 +213,9 @@ def _in_turn(outputs: list[Any], write: Callable[[Any], object]) -> Way:
 _DIRECT = (near(1.2, 1),)
 
 ROWS = [
-    *family("launch", launch, {vector(64): _DIRECT, vector(64 * MIB): (), rgba(4 * KIB): _DIRECT}),
+    *family(
+        "launch", launch, {vector(4 * KIB): _DIRECT, vector(64 * MIB): (), rgba(4 * KIB): _DIRECT}
+    ),
     Row("launch/buffer/new-sizes", launch_unseen, vector(128 * KIB)),
     *family("launch/unaligned", launch_unaligned, {vector(4 * KIB): (), vector(16 * MIB): ()}),
     *(

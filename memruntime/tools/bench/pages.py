@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Sequence
+import statistics
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from memruntime.errors import FileError
@@ -15,6 +16,12 @@ from memruntime.tools.bench.report import Run
 _BLOCK = re.compile(r"(<!-- bench:(\w+) -->\n)(.*?)(<!-- /bench -->)", re.DOTALL)
 _NAMED_ROW = re.compile(r"^\| *`([^`]+)`(?:.*\|)?([^|\n]*)\| *$", re.MULTILINE)
 _CAUSE = "cause"
+_AVERAGES: dict[str, Callable[[list[float]], float]] = {
+    "best": min,
+    "median": statistics.median,
+    "geometric mean": statistics.geometric_mean,
+    "worst": max,
+}
 
 
 def fill(pages: Sequence[Path], runs: Sequence[Run]) -> None:
@@ -53,10 +60,12 @@ def _machines(runs: Sequence[Run], old: str) -> list[str]:
 
 
 def _waste(runs: Sequence[Run], old: str) -> list[str]:
-    """The means, of the run with the most allocators."""
-    means = max((report.mean_waste(run.results) for run in runs), key=len)
-    rows = [[name, f"{mean:.2f}", f"{worst:.2f}"] for name, (mean, worst) in means.items()]
-    return report.Grid(["allocator", "geometric mean", "worst"], rows, [1, 2]).markdown()
+    """Of the run with the most allocators."""
+    ratios = max((report.waste_by_allocator(run.results) for run in runs), key=len)
+    rows = [
+        [name, *(f"{of(each):.2f}" for of in _AVERAGES.values())] for name, each in ratios.items()
+    ]
+    return report.Grid(["allocator", *_AVERAGES], rows, [1, 2, 3, 4]).markdown()
 
 
 def _rows(runs: Sequence[Run], old: str) -> list[str]:

@@ -111,12 +111,11 @@ def summary(result: Result | None) -> list[str]:
     return [_speed(result.ways[OURS]), ", ".join(filter(None, [plain, _to_best(result)]))]
 
 
-def mean_waste(results: Sequence[Result]) -> dict[str, tuple[float, float]]:
-    """The geometric mean and the worst, of each allocator that ran every workload."""
+def waste_by_allocator(results: Sequence[Result]) -> dict[str, list[float]]:
+    """The ratios of each one that ran every workload."""
     measured = [result.waste for result in results if result.waste]
     names = [name for each in measured[:1] for name in each if all(name in m for m in measured)]
-    columns = {name: [each[name] for each in measured] for name in names}
-    return {name: (statistics.geometric_mean(each), max(each)) for name, each in columns.items()}
+    return {name: [each[name] for each in measured] for name in names}
 
 
 def _grids(results: Sequence[Result]) -> list[Grid]:
@@ -132,8 +131,9 @@ def _grids(results: Sequence[Result]) -> list[Grid]:
         for result in results
         if result.waste
     ]
-    if means := mean_waste(results):
-        cells = (f"{means[name][0]:.2f}" if name in means else "" for name in names)
+    if ratios := waste_by_allocator(results):
+        means = {name: statistics.geometric_mean(each) for name, each in ratios.items()}
+        cells = (f"{means[name]:.2f}" if name in means else "" for name in names)
         wasted.append(["geometric mean", *cells, "", "", ""])
     grids = (
         Grid([*_COLUMNS, "target", "met"], timed, [1, 2, 4, 5, 6, 8]),
