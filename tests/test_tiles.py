@@ -140,6 +140,13 @@ def test_chosen_tiles_follow_the_chunks_and_the_free_memory(limited):
     assert 16_000 < max(sizes) < (manager.limit - held.nbytes) // 4
 
 
+def test_a_compressed_chunk_larger_than_the_device_is_read_once(limited):
+    source = Dataset(numbers(600, 300), (300, 300))
+    source.compression = "gzip"
+    assert_same(mr.map_tiles(same, source, managers=limited("256KiB")), source.array)
+    assert len(source.keys) == 2
+
+
 @pytest.mark.parametrize(
     ("scope", "shape"),
     [
@@ -222,6 +229,23 @@ def test_a_free_manager_takes_the_next_tile(limited):
 
     assert_same(mr.map_tiles(function, data, tile=(1, 8), managers=[slow, fast]), data)
     assert 1 <= calls.count(slow) <= 2
+
+
+def test_a_free_manager_finishes_a_slow_ones_block(limited):
+    slow, fast, data = limited("64KiB"), limited(), numbers(512, 512)
+    out, finished, seen = Dataset(np.empty_like(data)), threading.Event(), []
+
+    def function(tile):
+        if tile.manager is fast:
+            seen.append(tile.nbytes)
+            if sum(seen) >= data.nbytes - slow.limit // 4:
+                finished.set()
+        assert tile.manager is fast or finished.wait(PATIENCE)
+        return tile
+
+    mr.map_tiles(function, data, out=out, managers=[slow, fast])
+    assert_same(out.array, data)
+    assert max(seen) >= slow.limit
 
 
 def test_two_devices_and_no_needless_import():

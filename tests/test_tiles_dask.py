@@ -2,12 +2,12 @@
 
 import os
 import runpy
-import signal
 import threading
 from pathlib import Path
 
 import dask.array as da
 import numpy as np
+import psutil
 import pytest
 import zarr
 from dask.sizeof import sizeof
@@ -60,6 +60,13 @@ def test_it_is_lazy_and_knows_origins_and_several_sources():
     assert (result.dtype, calls) == ("float64", [])
     assert_same(result.compute(), data * 3.0)
     assert_same(result[5:, :2].compute(scheduler="sync"), data[5:, :2] * 3.0)
+
+
+def test_calls_can_be_chained_and_computed_together():
+    data = numbers(8, 6)
+    once = mr.map_tiles(plus_one, da.from_array(data, 4))
+    results = da.compute(mr.map_tiles(plus_one, once), mr.map_tiles(stencil(0), once))
+    assert_same(results, [data + 2, neighbours(data + 1, 0)])
 
 
 def test_a_chunk_too_large_for_the_device_is_tiled(fresh, monkeypatch):
@@ -137,7 +144,7 @@ def test_a_cluster_survives_the_loss_of_a_worker(client, manager, tmp_path):
     def function(tile, origin):
         if origin == (11, 0, 0) and not marker.exists():
             marker.touch()
-            os.kill(os.getpid(), signal.SIGKILL)
+            psutil.Process().kill()
         assert weights.manager is tile.manager
         return stencil(1)(plus_one(tile))
 

@@ -62,7 +62,7 @@ def map_chunks(
         arrays = [overlap(each, depth, "none", allow_rechunk=False) for each in arrays]
     task = _ChunkTask(_Parcel(recipe), [(0, *accumulate(each)) for each in chunks], dtype)
     meta = np.empty((0,) * len(shape), dtype)
-    result = da.map_blocks(task, *arrays, name="map_tiles", chunks=chunks, dtype=dtype, meta=meta)
+    result = da.map_blocks(task, *arrays, name=task.name, chunks=chunks, dtype=dtype, meta=meta)
     return result.rechunk(own_chunks)
 
 
@@ -88,10 +88,11 @@ class _ChunkTask:
     parcel: _Parcel
     edges: list[Shape]  # of the chunks, on each axis
     dtype: DType
-    token: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
+    # A function's code does not tell what it computes, so no two calls share results.
+    name: str = dataclasses.field(default_factory=lambda: f"map_tiles-{uuid.uuid4().hex}")
 
     def __dask_tokenize__(self) -> str:
-        return self.token
+        return self.name
 
     def __call__(self, *parts: Array, block_id: Shape = ()) -> Array:
         return locked(_device_turn, self._run, parts, block_id)

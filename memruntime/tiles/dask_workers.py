@@ -54,16 +54,17 @@ def _own_limit(manager: MemoryManager) -> int | None:
     return manager.limit
 
 
-def _worker() -> Any:
-    """`get_worker` answers only inside a task."""
+def _workers() -> list[Any]:
+    """Those of this process. `get_worker` answers only inside a task."""
     module = sys.modules.get("distributed.worker")
-    return next(iter(module.Worker._instances), None) if module else None
+    made = list(module.Worker._instances) if module else []
+    return [worker for worker in made if worker.status.name not in ("closed", "failed")]
 
 
 def _cluster() -> str | None:
     """What this process has in common with its fellow workers. None if it has none."""
-    if (worker := _worker()) is not None:
-        address: str = worker.scheduler.address
+    if workers := _workers():
+        address: str = workers[0].scheduler.address
         return None if address.startswith("inproc:") else address
     parent = multiprocessing.parent_process() if _runs_tasks else None
     return None if parent is None else f"children of {parent.pid}"
@@ -83,13 +84,14 @@ def _candidates() -> list[cl.Device]:
 @functools.cache
 def _expected_sharers() -> int:
     """By the scheduler's count, which includes the workers that have not signed yet."""
-    if (worker := _worker()) is None:
+    if not (workers := _workers()):
         return 1
     from distributed.comm import get_address_host
     from distributed.utils import sync
 
+    worker = workers[0]
     hosts = [get_address_host(each) for each in sync(worker.loop, worker.scheduler.ncores)]
-    return -(-hosts.count(get_address_host(worker.address)) // len(_candidates()))
+    return -(-hosts.count(get_address_host(worker.address)) // (len(_candidates()) * len(workers)))
 
 
 def _sign(choose: Callable[[list[str]], str]) -> tuple[str, list[str]]:

@@ -10,6 +10,7 @@ import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,33 @@ class Block:
     left: int  # elements whose results have not arrived
     result: Any = None  # on its way to an `out` that is not direct
 
+    def landing(self, manager: MemoryManager, dtype: DType) -> Any:
+        if self.result is None:
+            self.result = manager.pinned_empty(self.box.shape, dtype)
+        return self.result
+
+
+class Backlog:
+    """The tiles that one manager has taken and not begun. Another may draw from them too."""
+
+    def __init__(self) -> None:
+        self._tiles: Iterator[tuple[Block, Box]] = iter(())
+        self._lock = threading.RLock()
+
+    def draw(self) -> tuple[Block, Box] | None:
+        return locked(self._lock, lambda: next(self._tiles, None))
+
+    def add(self, boxes: list[tuple[Block, Box]], shape: Shape) -> None:
+        """These go first, and all are cut to `shape`."""
+
+        def add() -> None:
+            # Only what is really left is wrapped, or the iterators would nest ever deeper.
+            first = next(self._tiles, None)
+            undone = boxes if first is None else chain(boxes, [first], self._tiles)
+            self._tiles = ((block, tile) for block, box in undone for tile in box.cut(shape))
+
+        locked(self._lock, add)
+
 
 class Job:
     """It covers `region` of the sources, whose first element the function knows as `origin`."""
@@ -51,6 +79,7 @@ class Job:
         self.recipe, self.sources, self.region, self.origin = recipe, sources, region, origin
         self.out, self.dtype, self.progress = out, dtype, progress
         self.crew = Crew()
+        self.backlogs: list[Backlog] = []
         self._reads_ahead = any(each.mapped or not each.direct for each in sources)
         self._writer = "read"
         self._boxes: Iterator[Box] = iter(())
@@ -67,9 +96,12 @@ class Job:
             self._writer = "write" if reads_while_writing else "read"
             self.crew.hire(self._writer)
 
-    def take(self) -> Block | None:
+    def take(self) -> tuple[Block, Box] | None:
+        """The next block, or at the end a tile that a slower manager has not come to."""
         self.crew.check()
-        return locked(self._taking, self._take)
+        if block := locked(self._taking, self._take):
+            return block, block.box
+        return next(filter(None, map(Backlog.draw, self.backlogs)), None)
 
     def target(self, block: Block, box: Box, dtype: DType, manager: MemoryManager) -> Any:
         """Where a tile's result goes."""
@@ -81,19 +113,16 @@ class Job:
             )
         if out.direct:
             return view(out.data, box.within(self.region))
-        if block.result is None:
-            block.result = manager.pinned_empty(block.box.shape, dtype)
-        return view(block.result, box.within(block.box))
+        return view(locked(self._giving, block.landing, manager, dtype), box.within(block.box))
 
     def arrived(self, block: Block, box: Box) -> None:
-        block.left -= box.size
-        if block.result is not None and not block.left:
-            locked(self._giving, self._write_behind, block)
+        locked(self._giving, self._write_behind, block, box)
         self.progress.advance(box.size)
 
     def end(self) -> None:
         self.crew.dismiss()
         self._reads.clear()
+        self.backlogs.clear()
         self.progress.close()
 
     def _take(self) -> Block | None:
@@ -115,7 +144,10 @@ class Job:
         key = window.within(Box.whole(bounds))
         return Block(box, window, [source.read(key) for source in self.sources], box.size)
 
-    def _write_behind(self, block: Block) -> None:
+    def _write_behind(self, block: Block, box: Box) -> None:
+        block.left -= box.size
+        if block.left or block.result is None:
+            return
         assert self.out is not None
         if self._writes:
             self.crew.result(self._writes.popleft())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import mmap
 import sys
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -43,8 +44,6 @@ class Operand:
             raise ArgumentTypeError(
                 f"{'out' if written else 'a source'} must have a shape and a dtype and slice like "
                 f"a NumPy array, which a {type(data).__name__} does not; pass an array"
-                + ", or a tuple of them"
-                * (not written)
             )
         self.data = data
         self.shape: Shape = as_shape(data.shape)
@@ -53,6 +52,9 @@ class Operand:
         owner = owner_of(data) if isinstance(data, np.ndarray) else None
         self.mapped = type(owner) is mmap.mmap  # the pool's pages are a subclass
         self.chunks = _chunks(data, len(self.shape), written)
+        decodes = library_of(data) == "zarr" or getattr(data, "compression", None)
+        # What its library holds in memory to reach any one element.
+        self.decoded_bytes = prod(self.chunks or ()) * self.dtype.itemsize if decodes else 0
 
     def read(self, key: tuple[slice, ...]) -> Any:
         if self.direct:

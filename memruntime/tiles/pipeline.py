@@ -8,9 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import deque
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import chain
 from operator import add
 
 import pyopencl as cl
@@ -20,7 +18,7 @@ from memruntime.layout.strides import Shape
 from memruntime.manager import MemoryManager
 from memruntime.tensor import Tensor
 from memruntime.tiles.boxes import Box
-from memruntime.tiles.job import Block, Job
+from memruntime.tiles.job import Backlog, Block, Job
 from memruntime.tiles.operands import view
 from memruntime.tiles.sizing import Sizer
 from memruntime.transfer.asynchronous import copy_async
@@ -50,15 +48,16 @@ class Pipeline:
     def __init__(self, job: Job, manager: MemoryManager, tile: Shape, sizer: Sizer | None) -> None:
         self._job, self._manager, self._shape, self._sizer = job, manager, tile, sizer
         self._overlaps = manager.paths.side_queues
-        self._waiting: Iterator[tuple[Block, Box]] = iter(())
+        self._backlog = Backlog()
+        job.backlogs.append(self._backlog)
         self._uploading: deque[_Tile] = deque()
         self._downloading: deque[_Tile] = deque()
 
-    def take_block(self) -> bool:
-        block = self._job.take()
-        if block is not None:
-            self._waiting = ((block, box) for box in block.box.cut(self._shape))
-        return block is not None
+    def take_work(self) -> bool:
+        work = self._job.take()
+        if work is not None:
+            self._backlog.add([work], self._shape)
+        return work is not None
 
     def run(self) -> None:
         try:
@@ -86,8 +85,8 @@ class Pipeline:
         return True
 
     def _next_tile(self) -> _Tile | None:
-        while (waiting := next(self._waiting, None)) is None:
-            if not self.take_block():
+        while (waiting := self._backlog.draw()) is None:
+            if not self.take_work():
                 return None
         block, box = waiting
         return _Tile(block, box, box.grown(self._job.recipe.halo, self._job.sources[0].shape))
@@ -134,10 +133,8 @@ class Pipeline:
             self._overlaps = False
         else:
             self._shape = smaller
-        again, shape = [(tile.block, tile.box) for tile in self._uploading], self._shape
+        self._backlog.add([(tile.block, tile.box) for tile in self._uploading], self._shape)
         self._uploading.clear()
-        undone = chain(again, self._waiting)
-        self._waiting = ((block, part) for block, box in undone for part in box.cut(shape))
         return True
 
     def _abandon(self) -> None:

@@ -42,7 +42,9 @@ def _share_out(job: Job, managers: Sequence[MemoryManager], reads_while_writing:
         pipelines = [Pipeline(job, manager, tile, sizer) for manager, tile in tiles.items()]
         block = sizer.block_for(tiles)
     job.begin(block, reads_while_writing)
-    first, *others = [pipeline for pipeline in pipelines if pipeline.take_block()]
+    for pipeline in pipelines:  # so that each has a share, however soon the others start
+        pipeline.take_work()
+    first, *others = pipelines
     replies = []
     for index, pipeline in enumerate(others, 1):
         job.crew.hire(f"device-{index}")

@@ -8,11 +8,12 @@ only to lower a high cost.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from math import lcm, prod
 
 from memruntime.device.identity import is_cpu
 from memruntime.host.limits import available_memory
+from memruntime.host.workers import usable_threads
 from memruntime.layout.dtypes import DType
 from memruntime.layout.layout import layout_of
 from memruntime.layout.scopes import GLOBAL
@@ -23,7 +24,8 @@ from memruntime.tiles.recipe import Recipe, has_channels
 
 MIB = 1 << 20
 # These count a tile's sources and its result together.
-_CPU_BYTES, _GPU_BYTES, _LEAST_GPU_BYTES, _MOST_BYTES = 16 * MIB, 128 * MIB, 16 * MIB, 1024 * MIB
+_THREAD_BYTES, _GPU_BYTES = 8 * MIB, 128 * MIB  # for each of a CPU's threads, and for a GPU
+_LEAST_READ_BYTES, _SMALL_BYTES, _MOST_BYTES = MIB, 16 * MIB, 1024 * MIB
 _TILES_IN_ROOM = 4  # some are in flight, and the function has its temporaries
 _TILES_EACH = 8  # for a manager, if there is anything to overlap or to share out
 _HOST_SHARE = 16
@@ -45,39 +47,52 @@ class Sizer:
         self._dtypes = [source.dtype for source in sources]
         sizes = [each.itemsize for each in self._dtypes]
         self._element_bytes = sum(sizes) + (max(4, *sizes) if dtype is None else dtype.itemsize)
-        operands = [*sources, out] if out else sources
+        operands = self._operands = [*sources, out] if out else sources
         self._chunks = [each.chunks for each in operands if each.chunks]
         self._strides = [dense_strides(self._bounds, min(sizes))]
         self._strides += [each.data.strides for each in operands if each.direct]
 
     def tile_for(self, manager: MemoryManager, managers: int) -> Shape:
         """For one of so many managers."""
-        share = prod(self._shape) * self._element_bytes // (_TILES_EACH * managers)
-        if manager.paths.side_queues:
-            wanted = min(_GPU_BYTES, share if managers > 1 else max(share, _LEAST_GPU_BYTES))
+        total, is_discrete = prod(self._shape) * self._element_bytes, manager.paths.side_queues
+        share = total // (_TILES_EACH * managers)
+        if managers > 1:  # a slow one must not be left with much at the end
+            wanted = min(share, _GPU_BYTES if is_discrete else _SMALL_BYTES)
+        elif is_discrete:
+            wanted = min(max(share, _SMALL_BYTES), _GPU_BYTES)
         else:
-            wanted = min(_CPU_BYTES, share) if managers > 1 else _CPU_BYTES
-        most = min(_room(manager) // _TILES_IN_ROOM, manager.device.max_mem_alloc_size, _MOST_BYTES)
-        return self._grow(self._shape, wanted, most, lambda tile: self._is_legal(manager, tile))
+            wanted = _THREAD_BYTES * usable_threads()
+        if not all(each.direct for each in self._operands):
+            wanted = min(wanted, max(share, _LEAST_READ_BYTES))
+        room = _room(manager)
+        if total > _SMALL_BYTES and not is_discrete:
+            room = min(room, available_memory())
+        most = min(room // _TILES_IN_ROOM, manager.device.max_mem_alloc_size, _MOST_BYTES)
+        return self._grow(manager, self._shape, min(wanted, most), most)
 
     def block_for(self, tiles: dict[MemoryManager, Shape]) -> Shape:
-        """What is read, handed out and written in one piece: a tile, in whole chunks if it can be."""
-        tile = min(tiles.values(), key=prod)
-        rooms = [_room(each) // _TILES_IN_ROOM for each in tiles if is_cpu(each.device)]
-        for chunks in self._chunks[::-1][:1]:
-            block = tuple(map(min, map(max, tile, chunks), self._shape))
-            if block != tile and block != self._shape:
-                most = min([available_memory() // _HOST_SHARE, *rooms])
-                return block if self._bytes(block) <= most else tile
+        """What is read, handed out and written in one piece: the largest tile, or whole chunks.
+
+        A CPU's limit bounds it too, unless the file's own library must already take more than that.
+        """
+        tile, decoded = max(tiles.values(), key=prod), max(a.decoded_bytes for a in self._operands)
+        for first in range(len(self._chunks)):  # `out` is last, and gains most from whole chunks
+            block = tuple(map(min, map(max, tile, *self._chunks[first:]), self._shape))
+            rooms = [_room(each) for each in tiles if is_cpu(each.device)]
+            bounds = [room // _TILES_IN_ROOM for room in rooms if room > decoded]
+            if self._bytes(block) <= min([available_memory() // _HOST_SHARE, *bounds]):
+                return block
         return tile
 
     def smaller(self, manager: MemoryManager, tile: Shape) -> Shape | None:
-        """About half of it. None if no tile takes less memory."""
-        half = self._bytes(tile) * 2 // 3
-        smaller = self._grow(tile, half, half, lambda tile: self._is_legal(manager, tile))
+        """One with at most two thirds of its bytes. None if none takes less memory."""
+        less = self._bytes(tile) * 2 // 3
+        smaller = self._grow(manager, tile, less, less)
         return smaller if self._bytes(smaller) < self._bytes(tile) else None
 
-    def _grow(self, limit: Shape, wanted: int, most: int, legal: Callable[[Shape], bool]) -> Shape:
+    def _grow(self, manager: MemoryManager, limit: Shape, wanted: int, most: int) -> Shape:
+        if self._bytes(limit) <= wanted and self._is_legal(manager, limit):
+            return limit
         ladders = [self._lengths(axis, length) for axis, length in enumerate(limit)]
         if has_channels(self._bounds, self._recipe.scope):
             ladders[-1] = [limit[-1]]
@@ -87,8 +102,10 @@ class Sizer:
             if waste < _HIGH_COST:
                 axis = max(axes, key=lambda axis: self._cost(axis, tile[axis]))
             grown = (*tile[:axis], ladders[axis].pop(), *tile[axis + 1 :])
-            allowed = most if waste >= _HIGH_COST else min(wanted, most)
-            if self._bytes(grown) <= max(allowed, self._bytes(tile)) and legal(grown):
+            allowed = most if waste >= _HIGH_COST else wanted
+            if self._bytes(grown) <= max(allowed, self._bytes(tile)) and self._is_legal(
+                manager, grown
+            ):
                 tile = grown
             else:
                 ladders[axis].clear()
@@ -133,5 +150,4 @@ def _room(manager: MemoryManager) -> int:
     whole = manager.device.global_mem_size
     whole = whole if manager.limit is None else min(whole, manager.limit)
     room: int = whole - sum(pool.requested for pool in runtime.budget.pools)
-    room = max(room, whole // 2) if runtime.spill else room
-    return room if manager.paths.side_queues else min(room, available_memory())
+    return max(room, whole // 2) if runtime.spill else room
