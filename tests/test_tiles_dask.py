@@ -3,6 +3,8 @@
 import os
 import runpy
 import threading
+from importlib import import_module
+from importlib.metadata import entry_points
 from pathlib import Path
 
 import dask.array as da
@@ -20,14 +22,20 @@ from memruntime.tiles import dask_plugin
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = runpy.run_path(str(ROOT / "examples" / "filter_volume.py"))
-dask_plugin.register(sizeof)  # as the entry point does, where the package is installed
+
+# A checkout that is not installed has no entry point, and this module stands in for it.
+PRELOAD = (
+    [] if entry_points(group="dask.sizeof", name="memruntime") else ["memruntime.tiles.dask_arrays"]
+)
+for module in PRELOAD:
+    import_module(module)
 
 
 @pytest.fixture(scope="module")
 def client(tmp_path_factory):
     options = {"env": {"POCL_DEVICES": "pthread pthread"}, "set_as_default": False}
     folder = str(tmp_path_factory.mktemp("dask"))
-    with EXAMPLE["local_cluster"](2, local_directory=folder, **options) as client:
+    with EXAMPLE["local_cluster"](2, local_directory=folder, preload=PRELOAD, **options) as client:
         yield client
 
 
