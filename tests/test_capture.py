@@ -342,7 +342,7 @@ HOST_USES = [
     lambda x: x.map().__enter__(),
     lambda x: x.handle().__enter__(),
     lambda x: x.to_pyopencl(),
-    lambda x: np.from_dlpack(x),
+    lambda x: np.from_dlpack(x, device="cpu"),
     lambda x: bump(x, 1).profile,
 ]
 
