@@ -32,7 +32,7 @@ class Installed(Protocol):
 
     def context_made(self, context: Any) -> None: ...
 
-    def user_event_made(self, event: Any) -> None: ...
+    def user_event_made(self, context: Any) -> None: ...
 
 
 def hook(installed: Installed) -> Patches:
@@ -41,7 +41,7 @@ def hook(installed: Installed) -> Patches:
     for cls, told in ((cl.CommandQueue, installed.queue), (cl.Context, installed.context_made)):
         wrap(cls, "__init__", partial(_telling_of_self, told))
         wrap(cls, "from_int_ptr", partial(_telling_of_result, told))
-    wrap(cl.UserEvent, "__init__", partial(_telling_of_self, installed.user_event_made))
+    wrap(cl.UserEvent, "__init__", partial(_user_event, installed))
     wrap(cl.MemoryObjectHolder, "int_ptr", _noting_address)
     wrap(pyopencl.array.Array, "__init__", partial(_pooled_array, installed))
     wrap(pyopencl.array.Array, "_get", partial(_pooled_result, installed, least))
@@ -69,7 +69,7 @@ def _with_room(observer: watching.Observer, inner: Any) -> Any:
     def enqueue(*arguments: Any, **named: Any) -> Any:
         try:
             return inner(*arguments, **named)
-        except cl.MemoryError as error:
+        except cl.Error as error:
             return observer.refused(error, partial(inner, *arguments, **named))
 
     return enqueue
@@ -79,6 +79,14 @@ def _telling_of_self(told: Callable[[Any], object], inner: Any) -> Any:
     def init(self: Any, *arguments: Any, **named: Any) -> None:
         inner(self, *arguments, **named)
         told(self)
+
+    return init
+
+
+def _user_event(installed: Installed, inner: Any) -> Any:
+    def init(self: Any, context: Any) -> None:
+        inner(self, context)
+        installed.user_event_made(context)
 
     return init
 
@@ -122,7 +130,7 @@ def _pooled_array(installed: Installed, inner: Any) -> Any:
     ) -> None:
         pool = None
         if allocator is None and data is None:
-            allocator = pool = installed.pool(cq or _queue or _context)
+            allocator = pool = installed.pool((_queue or _context) if cq is None else cq)
         inner(
             self, cq, shape, dtype, order, allocator, data, offset, strides, events,
             _flags, _fast, _size, _context, _queue,
@@ -147,7 +155,11 @@ def _pooled_result(installed: Installed, least: int, inner: Any) -> Any:
                     ary = link.result(self.shape, self.dtype)
                 else:
                     ary = link.result(self.shape[::-1], self.dtype).T
-                ary = ary if ary.strides == self.strides else None
+                if ary.strides == self.strides:
+                    ary, event = inner(self, queue, ary)
+                    event.wait()  # or it would hold the result for as long as the array holds it
+                    return ary, event
+                ary = None
         return inner(self, queue, ary, async_)
 
     return get
@@ -237,7 +249,7 @@ def _filled_image(installed: Installed, least: int, inner: Any) -> Any:
             link = _filling_link(installed, context, flags, hostbuf)
             if link is not None and transfers.fills_exactly(hostbuf, format, shape, pitches):
                 image = inner(context, flags & ~_COPY_HOST_PTR, format, shape)
-                _driver._enqueue_write_image(link.queue, image, (0, 0, 0), shape, hostbuf)
+                _driver._enqueue_write_image(link.queue, image, (0, 0, 0), shape, hostbuf).wait()
                 image.memruntime_flags = flags
                 return image
         return inner(context, flags, format, shape, pitches, hostbuf, is_array, buffer)
