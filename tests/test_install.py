@@ -306,8 +306,8 @@ def test_a_result_is_reused_and_needs_no_staging(queue, monkeypatch):
 @pytest.mark.parametrize("shape", [(40, 33), (9, 7, 5), (4, 30, 11)])
 def test_images_move_the_same_bytes(queue, fast, shape):
     whole, rank = noise(*shape, 4), len(shape)
-    image = cl.image_from_array(queue.context, whole, 4, "rw")
-    assert image.flags == image.get_info(cl.mem_info.FLAGS) == RW | cl.mem_flags.COPY_HOST_PTR
+    image = cl.image_from_array(queue.context, whole, 4)
+    assert image.flags == image.get_info(cl.mem_info.FLAGS) == COPIED
     del fast[:]
     part = noise(*(side - 1 for side in shape), 4)
     cl.enqueue_copy(queue, image, part, origin=(1,) * rank, region=part.shape[-2::-1])
