@@ -328,6 +328,8 @@ def test_names_are_unique_and_chosen_by_part_or_glob():
         "download/buffer/1MiB",
         "launch/among/5000-live",
     ]
+    rest = bench("--list", *WHOLE, "--only", "*load/buffer/1mib", "--skip", "down")
+    assert rest.stdout.split() == ["upload/buffer/1MiB"]
 
 
 def test_tables_are_whole_and_json_can_be_saved_beside_them(tmp_path):

@@ -48,12 +48,13 @@ _JOBS = (
 ROWS: list[Row] = [row for job in _JOBS for row in job.ROWS]
 
 
-def select_rows(patterns: Sequence[str]) -> list[Row]:
+def select_rows(patterns: Sequence[str], skipped: Sequence[str] = ()) -> list[Row]:
     """Those whose name has any pattern as a part or matches it as a glob; all for no pattern."""
-    for pattern in patterns:
+    for pattern in (*patterns, *skipped):
         if not any(_matches(row.name, pattern) for row in ROWS):
             raise ArgumentError(f"no row matches {pattern!r}; see `memruntime bench --list`")
-    return [row for row in ROWS if any(_matches(row.name, p) for p in patterns or ["*"])]
+    chosen = [row for row in ROWS if any(_matches(row.name, p) for p in patterns or ["*"])]
+    return [row for row in chosen if not any(_matches(row.name, p) for p in skipped)]
 
 
 def within_size(rows: Sequence[Row], cap: int) -> list[Row]:

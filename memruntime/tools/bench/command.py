@@ -45,6 +45,9 @@ def _parse_size(context: click.Context, parameter: click.Parameter, text: str) -
     metavar="PATTERN",
     help="Run the rows whose name contains this, or matches it as a glob. May be repeated.",
 )
+@click.option(
+    "--skip", multiple=True, metavar="PATTERN", help="Leave these rows out. May be repeated."
+)
 @click.option("--list", "list_only", is_flag=True, help="Name the rows and run nothing.")
 @click.option(
     "--max-size",
@@ -97,6 +100,7 @@ def _parse_size(context: click.Context, parameter: click.Parameter, text: str) -
 def command(
     device: str | None,
     only: tuple[str, ...],
+    skip: tuple[str, ...],
     list_only: bool,
     max_size: int,
     seconds: float,
@@ -120,7 +124,7 @@ def command(
     if (fill and not saved) or (saved and (as_json or output)):
         raise click.UsageError("save results with -o FILE.json, and then give --load FILE.json")
     named = [row for path in traces for row in waste.rows_of_file(path)]
-    rows = within_size([*select_rows(only), *named], max_size)
+    rows = within_size([*select_rows(only, skip), *named], max_size)
     show = report.show_markdown if markdown else report.show_table
     if list_only:
         _list(rows, as_json)

@@ -12,12 +12,10 @@ from memruntime.kernels.ops.concat import concat
 from memruntime.layout.dtypes import Array
 from memruntime.tools.bench.loads import TEXTURE, Load
 from memruntime.tools.bench.peers import Peer
-from memruntime.tools.bench.plain import COPY, KERNEL, Plain, cl
+from memruntime.tools.bench.plain import COPY, FLOAT4, KERNEL, Plain, cl
 from memruntime.tools.bench.rows import Contest, Row, Way
 from memruntime.tools.bench.targets import Target, within
 from memruntime.tools.bench.workbench import Workbench
-
-_FLOAT4 = 16
 
 
 def _plain_joins(plain: Plain, pieces: Array, each: Load, whole: Load, axis: int) -> dict[str, Way]:
@@ -29,7 +27,7 @@ def _plain_joins(plain: Plain, pieces: Array, each: Load, whole: Load, axis: int
         kernel, size = plain.kernel("move_image", np.int32, np.int32), places[0]["region"]
         scalars = [place["dest_origin"] for place in places]
     else:
-        kernel, size = plain.kernel("place", *[np.int32] * 3), (each.nbytes // _FLOAT4,)
+        kernel, size = plain.kernel("place", *[np.int32] * 3), (each.nbytes // FLOAT4,)
         run = size[0] // prod(each.shape[:axis])
         scalars = [(index * run, run, len(pieces) * run) for index in range(len(pieces))]
 

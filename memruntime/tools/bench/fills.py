@@ -23,7 +23,10 @@ def _constant(load: Load, value: int) -> Array:
 def fill(bench: Workbench, load: Load) -> Contest:
     tensor, memory, queue = bench.empty(load), bench.plain.empty(load), bench.queue
     jobs: dict[str, Job] = {_FILL: lambda: memory.fill(_VALUE)}
-    if not load.is_texture:
+    if load.is_texture:
+        kernel = bench.plain.kernel("fill_image", np.float32)
+        jobs[KERNEL] = lambda: kernel(queue, tensor.extent, None, memory.memory, _VALUE)
+    else:
         kernel = bench.plain.kernel("scatter_value", np.float32, np.int32)
         jobs[KERNEL] = lambda: kernel(queue, load.shape, None, memory.memory, _VALUE, 1)
     return Contest(

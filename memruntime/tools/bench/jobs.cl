@@ -35,6 +35,10 @@ kernel void linger(global const float *source, global float *destination, float 
     destination[get_global_id(0)] = value * 2;
 }
 
+kernel void copy_words(global const uint4 *source, global uint4 *destination) {
+    destination[get_global_id(0)] = source[get_global_id(0)];
+}
+
 kernel void place(global const float4 *source, global float4 *destination, int start, int run, int pitch) {
     uint i = get_global_id(0);
     destination[start + i / run * pitch + i % run] = source[i];
@@ -77,6 +81,10 @@ kernel void probe_texture(read_only image2d_t image, global float4 *corners, int
 kernel void scale_image(read_only image2d_t source, write_only image2d_t destination, float factor) {
     int2 at = (int2)(get_global_id(0), get_global_id(1));
     write_imagef(destination, at, read_imagef(source, at) * factor);
+}
+
+kernel void fill_image(write_only image2d_t image, float value) {
+    write_imagef(image, (int2)(get_global_id(0), get_global_id(1)), (float4)(value));
 }
 
 kernel void move_image(read_only image2d_t source, write_only image2d_t destination, int left, int top) {

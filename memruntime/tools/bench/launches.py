@@ -55,7 +55,7 @@ def launch(bench: Workbench, load: Load) -> Contest:
     return Contest(
         host * 2,
         ours,
-        {KERNEL: plain_way(None), "kernel, set groups": plain_way(group)},
+        {KERNEL: plain_way(None), "grouped kernel": plain_way(group)},
         bench.copy_limit(load.nbytes),
         None if load.is_texture else peer_way,
         load.nbytes,

@@ -71,7 +71,7 @@ def frame_loop(pinned: bool, bench: Workbench, load: Load) -> Contest:
     return Contest(
         frames[-1] * 2,
         way(ours, copy_async),
-        {f"{_LANES} queues": way(by_hand, queues)},
+        {"several queues": way(by_hand, queues)},
         moved_bytes=_FRAMES * load.nbytes,
         batch=1,
         own={_BLOCKING: way(ours, copy)},

@@ -82,7 +82,7 @@ def _rows(runs: Sequence[Run], old: str) -> list[str]:
 
 
 def _title(run: Run) -> str:
-    return str(run.setting["kind"])
+    return str(run.setting["kind"]).removeprefix("discrete ")
 
 
 _KINDS = {"all": _all, "machines": _machines, "rows": _rows, "waste": _waste}

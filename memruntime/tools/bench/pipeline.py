@@ -27,7 +27,7 @@ from memruntime.layout.dtypes import Array
 from memruntime.tools.bench.plain import BIN_BITS
 
 SIDE = 224
-WAYS = ("pad on host", "pad on device", "no images")
+WAYS = ("images", "no images")
 TOLERANCE = 0.07  # a GPU filters with 8-bit weights, and the later stages amplify that
 
 _MEAN, _STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
@@ -131,18 +131,16 @@ def with_pyopencl(
     queue: cl.CommandQueue,
     photos: Sequence[Array],
     side: int = SIDE,
-    way: str | None = None,
+    way: str = WAYS[0],
 ) -> Pipeline:
     """Arrays come from a MemoryPool, kernels are built once, and resize and normalise are fused.
 
-    `way` is one of `WAYS`. By default the photos become images, padded to RGBA wherever that is
-    faster: on the host for a CPU, and else on the device. "no images" is the pipeline rewritten by
-    hand to filter in buffers, which is what the graph does on a CPU.
+    `way` is one of `WAYS`. With "images" a kernel pads each photo to RGBA. "no images" filters
+    in buffers, which is what the graph does on a CPU.
     The peak is with the pool's best bin setting, and leaves out the driver's own staging.
     """
     context, flags = queue.context, cl.mem_flags
-    way = way or WAYS[0 if queue.device.type & cl.device_type.CPU else 1]
-    sampled = way != WAYS[2]
+    sampled = way == WAYS[0]
     pools = [cl_tools.MemoryPool(cl_tools.ImmediateAllocator(queue), bits) for bits in BIN_BITS]
     program = cl.Program(context, _PLAIN + _SHARPEN).build()
     names = "pad", "resize" if sampled else "resize_bytes", "sharpen"
@@ -154,14 +152,7 @@ def with_pyopencl(
     scale, bias = (untyped.cltypes.make_float4(*each, 0) for each in (1 / _STD, -_MEAN / _STD))
     rgba8 = cl.ImageFormat(cl.channel_order.RGBA, cl.channel_type.UNORM_INT8)
 
-    def padded_on_host(photo: Array, pool: Any) -> cl.Image:
-        rgba = np.empty((*photo.shape[:2], 4), np.uint8)
-        for channel in range(3):  # several times faster than rgba[..., :3] = photo
-            rgba[..., channel] = photo[..., channel]
-        usage = flags.READ_ONLY | flags.COPY_HOST_PTR
-        return cl.create_image(context, usage, rgba8, photo.shape[1::-1], hostbuf=rgba)
-
-    def padded_on_device(photo: Array, pool: Any) -> cl.Image:
+    def as_image(photo: Array, pool: Any) -> cl.Image:
         pixels, extent = photo.size // 3, photo.shape[1::-1]
         rgb, rgba = cl_array.to_device(queue, photo, pool), pool.allocate(4 * pixels)
         pad(queue, (pixels + -pixels % _PAD_GROUP,), (_PAD_GROUP,), rgb.data, rgba, pixels)
@@ -172,7 +163,7 @@ def with_pyopencl(
     def as_it_is(photo: Array, pool: Any) -> Any:
         return cl_array.to_device(queue, photo, pool).data
 
-    upload = (padded_on_host, padded_on_device, as_it_is)[WAYS.index(way)]
+    upload = as_image if sampled else as_it_is
 
     def run(pool: Any = pools[-1]) -> Array:
         batch = np.empty((len(photos), 3, side, side), np.float32)
@@ -187,8 +178,7 @@ def with_pyopencl(
 
     def peak_bytes() -> int:
         result = max(run(pool).nbytes for pool in pools)
-        padded_copies = sampled + (way == WAYS[0])  # the image, and its source on the host
-        padded = padded_copies * max(photo.size // 3 * 4 for photo in photos)
-        return result + padded + min(pool.managed_bytes for pool in pools)
+        image = sampled * max(photo.size // 3 * 4 for photo in photos)
+        return result + image + min(pool.managed_bytes for pool in pools)
 
     return Pipeline(run, peak_bytes)

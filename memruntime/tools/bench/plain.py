@@ -21,6 +21,7 @@ cl: Any = pyopencl  # its stubs reject many of the calls that its documentation 
 
 COPY, KERNEL = "enqueue_copy", "kernel"  # the names of the usual ways
 BIN_BITS = 0, 1, 2, 3, 6, 8, 4  # the settings of `leading_bits_in_bin_id` to try, its default last
+FLOAT4 = 16  # bytes
 
 Job = Callable[[], object]
 
@@ -74,9 +75,14 @@ class Plain:
         """The driver's copy and a kernel, where each can do it."""
         queue, to, of, nbytes = self.queue, destination.memory, source.memory, source.load.nbytes
         images = [end for end in (destination, source) if isinstance(end, PlainImage)]
+        jobs: dict[str, Job] = {}
         if not images:
-            return {COPY: lambda: cl.enqueue_copy(queue, to, of, byte_count=nbytes)}
-        image, jobs = images[0], dict[str, Job]()
+            jobs[COPY] = lambda: cl.enqueue_copy(queue, to, of, byte_count=nbytes)
+            if nbytes % FLOAT4 == 0:
+                words, count = self.kernel("copy_words"), nbytes // FLOAT4
+                jobs[KERNEL] = lambda: words(queue, (count,), None, of, to)
+            return jobs
+        image = images[0]
         extent, origin = image.extent, image.origin
         if len(images) == 2:
             move = self.kernel("move_image", np.int32, np.int32)

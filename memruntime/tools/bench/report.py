@@ -108,7 +108,7 @@ def summary(result: Result | None) -> list[str]:
     plain = f"{_digits(result.speedup)}x {result.plain_way}" if result.speedup else ""
     if plain and (peak := result.ways[PYOPENCL].peak_bytes):
         plain += f" in {format_bytes(peak)}"
-    return [_speed(result.ways[OURS]), ", ".join(filter(None, [plain, _to_best(result)]))]
+    return [_speed(result.ways[OURS]), "; ".join(filter(None, [plain, _to_best(result)]))]
 
 
 def waste_by_allocator(results: Sequence[Result]) -> dict[str, list[float]]:
