@@ -151,6 +151,18 @@ def test_a_pool_that_is_emptied_or_dropped_stops_counting():
     assert (report["end"]["reserved_bytes"], report["stats"]["driver_allocations"]) == (0, 23)
 
 
+def test_arrays_under_install_count_once():
+    (report,) = profile(
+        """\
+        import memruntime; memruntime.install()
+        for _ in range(3):
+            cla.to_device(queue, np.ones(1000, "u1")).get()
+        """
+    )
+    assert (report["stats"]["allocations"], report["stats"]["peak_requested_bytes"]) == (3, 1000)
+    assert by_line(report["transfers"]) == {6: 6000}
+
+
 def test_a_module_runs_and_its_options_are_its_own():
     Path("job.py").write_text(START + "import sys; cl.Buffer(context, RW, int(sys.argv[2]))\n")
     assert "peak live          77 B" in stats("--run", "-m", "job", "--json", "77")
@@ -168,7 +180,7 @@ def test_a_program_may_set_variables_and_fork_before_it_starts_opencl():
         child = os.fork()
         device = cl.get_platforms()[0].get_devices()[0]
         assert device.max_compute_units == 1 or "Portable" not in device.platform.name
-        queue = cl.CommandQueue(cl.Context([device]))
+        queue = cl.CommandQueue(context := cl.Context([device]))
         assert cl._PYOPENCL_NO_CACHE and (cla.zeros(queue, 10 if child else 99, "u1") + 1).get().all()
         assert not child or os.waitpid(child, 0)[1] == 0
         """,
@@ -184,10 +196,11 @@ def test_a_long_run_keeps_its_peak_and_its_whole_trace():
         for size in range(60_000):
             cl.Buffer(context, RW, 1 + size % 100)
         """,
-        *("--save-trace", "run.csv"),
+        *("--save-trace", "run.csv", "--plot", "run.svg"),
     )
     assert by_line(report["peak_live"]["lines"]) == {4: 5000}
     assert by_line(report["sites"]) == {4: 5000, 6: 600 * 5050}
+    assert "of 60,001)" in Path("run.svg").read_text()
     assert read_trace("run.csv").size.tolist() == [5000] + list(range(1, 101)) * 600
 
 

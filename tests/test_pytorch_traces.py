@@ -63,7 +63,7 @@ def test_each_device_is_replayed(name):
     }
     (line,) = cpu["peak_live"]["lines"]
     assert line["site"] == "train.py:4 in step"
-    assert line["stacks"][0]["below"][1:] == ["aten::linear", "aten::addmm"]
+    assert line["stacks"][0]["below"][1:] == ["aten::linear"]
     assert "another 6.8 KiB" in cuda["notes"][0]
 
 
@@ -101,9 +101,10 @@ def test_a_pickle_is_never_loaded(command, name):
         (json.dumps([memory("soon", 8, 8)]).encode(), "has the time 'soon'"),
         (json.dumps(EVENTS).encode()[:-9], "cut short"),
         (gzip.compress(json.dumps(EVENTS).encode())[:-9], "gzip is cut short"),
+        (b'[{\n    "name": "a "b" c",\n    "ts": 1}]', "row 2: a name holds a quotation mark"),
         (gzip.compress(bytes(3 << 20)), "over the limit of 2 MiB"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_fault_is_one_line(monkeypatch, content, message):
     monkeypatch.setattr(inputs, "MAX_JSON_BYTES", 2 << 20)

@@ -17,7 +17,7 @@ class Own: pass
 atexit.register(lambda: print("at exit", type(pickle.loads(pickle.dumps(Own()))).__name__))
 print(__name__, __file__, __package__, __spec__ and __spec__.name, type(__loader__).__name__)
 print(sys.argv, sys.path)
-exec(sys.argv[1])
+exec(compile(sys.argv[1], "ending", "exec"))
 """
 RUNNER = (
     "import sys; from memruntime.tools.scripts import run_as_main; is_module = sys.argv[1] == '-m';"

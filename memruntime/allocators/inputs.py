@@ -17,6 +17,7 @@ MAX_JSON_BYTES = 2 << 30
 
 _PICKLE_SUFFIXES = (".pickle", ".pkl", ".pt", ".pth")
 _PICKLE = re.compile(rb"\x80[\x02-\x05]|PK\x03\x04.{26}[^/]*/data\.pkl", re.DOTALL)  # or torch.save
+_BARE_QUOTE = re.compile(r' *"name": "[^"\n]*"(?!,).*",\r?\n')
 _GZIP = b"\x1f\x8b"
 _PIECE_BYTES = 1 << 20
 
@@ -59,11 +60,15 @@ def read_json(
             content = _read(gzip.GzipFile(fileobj=io.BytesIO(content)), 0, MAX_JSON_BYTES, name)
         if not content or content.isspace():
             raise FileError(f"{name}, row 1: the file is empty")
-        # PyTorch's profiler leaves line breaks in names as they are.
-        return json.loads(content, object_hook=object_hook, strict=False)
+        return json.loads(content, object_hook=object_hook)
     except FileError:
         raise
     except json.JSONDecodeError as error:
+        if _BARE_QUOTE.match(error.doc, error.pos - error.colno + 1):
+            raise FileError(
+                f"{name}, row {error.lineno}: a name holds a quotation mark, which PyTorch's "
+                "profiler does not escape; take it out of the record_function label"
+            ) from None
         raise FileError(
             f"{name}, row {error.lineno}: the JSON is cut short or malformed at column "
             f"{error.colno} ({error.msg}); save it again"

@@ -131,7 +131,9 @@ def _site(stack: tuple[tuple[str, str], ...]) -> tuple[Site, str]:
     frames: list[str] = []
     users, operator = [], ""
     for category, name in stack:
-        if name.startswith(("<built-in ", "ProfilerStep#")):
+        if name.startswith(("<built-in ", "ProfilerStep#")) or name.endswith("_call_impl"):
+            continue
+        if operator.startswith("aten::") and name.startswith("aten::"):  # how that one is made
             continue
         if frame := _FRAME.fullmatch(name) if category == _PYTHON else None:
             name, package = "{}:{} in {}".format(*frame.groups()), re.split(r"[/\\.]", frame[1])[0]
@@ -139,7 +141,7 @@ def _site(stack: tuple[tuple[str, str], ...]) -> tuple[Site, str]:
                 users.append(len(frames))
         elif category == _ANNOTATION:
             users.append(len(frames))
-        elif category != _PYTHON and not operator.startswith("aten::"):
+        elif category != _PYTHON:
             operator = name
         frames.append(name)
     if not frames:

@@ -12,7 +12,7 @@ from memruntime.allocators.snapshot import Snapshot
 from memruntime.allocators.stacks import Site
 from memruntime.reports.text import short
 
-MAX_BLOCKS = 50_000
+MAX_BLOCKS = 60_000
 
 _MAX_POINTS = 100_000
 

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 MAX_PANELS = 8
 
 _MAX_POINTS = 4000
-_MAX_BLOCKS = 30_000
+_MAX_BLOCKS = 60_000
 _MAX_SLAB_ROWS = 24
 _TIME = "time, in allocations, frees and moves"
 _SLAB_COLOR = "0.88"
@@ -38,14 +38,24 @@ def draw(path: Path, titled: Sequence[tuple[str, Snapshot]]) -> None:
     with saved_figure(path, 8 * len(titled)) as figure:
         panels = figure.subfigures(len(titled), squeeze=False)[:, 0]
         for panel, (title, snapshot) in zip(panels, titled, strict=True):
-            if snapshot.history:
-                top, bottom = panel.subplots(2, sharex=True, height_ratios=(2, 3))
-                _draw_totals(top, snapshot.history)
-                _draw_addresses(bottom, snapshot.history)
+            if history := snapshot.history:
+                start = _first_drawn(history)
+                top, bottom = panel.subplots(2, sharex=not start, height_ratios=(2, 3))
+                _draw_totals(top, history)
+                _draw_addresses(bottom, history, start)
+                if start:
+                    top.axvspan(start, history.end, color="C0", alpha=0.3, linewidth=0)
+                    top.set_xlim(0, history.end)
             else:
                 top = panel.subplots()
                 _draw_slabs(top, snapshot.slabs)
             set_title(top, title)
+
+
+def _first_drawn(history: History) -> int:
+    """Of a very long run, only the end still has the blocks to fill a picture."""
+    until = history.earlier.until if history.earlier else 0
+    return until if until > 0.7 * history.end else 0
 
 
 def _draw_totals(axes: Axes, history: History) -> None:
@@ -57,17 +67,19 @@ def _draw_totals(axes: Axes, history: History) -> None:
     if len(moves := history.moves.row):
         ticks = np.unique(edges[np.searchsorted(edges, history.moves.time, "right") - 1])
         legend = f"{len(moves):,} moves, {format_bytes(history.size[moves].sum())}"
+        legend = "the latest moves" if history.earlier else legend
         axes.plot(ticks, 0 * ticks, "|", color="tab:red", markersize=12, label=legend)
     scale_to_bytes(axes, 1.2 * reserved.max())
     axes.set_ylabel("bytes")
     axes.legend(loc="upper left", ncols=3, frameon=False)
 
 
-def _draw_addresses(axes: Axes, history: History) -> None:
+def _draw_addresses(axes: Axes, history: History, start: int) -> None:
     """Drivers do not say where a slab lies, so the planner stacks them."""
     stays = history.stays()
-    area = (stays.upper - stays.lower) * history.size[stays.row].astype(float)
+    area = (stays.upper - np.maximum(stays.lower, start)) * history.size[stays.row].astype(float)
     rows = np.argsort(-area, kind="stable")[:_MAX_BLOCKS]
+    rows = rows[stays.upper[rows] >= start]
     rows = rows[np.argsort(stays.lower[rows])]
     lower, upper, sizes = stays.lower[rows], stays.upper[rows], history.size[stays.row[rows]]
     _, first, slab = np.unique(stays.slab[rows], return_index=True, return_inverse=True)
@@ -78,7 +90,10 @@ def _draw_addresses(axes: Axes, history: History) -> None:
     draw_blocks(axes, born, died, stack.offsets, size, _SLAB_COLOR)
     colors, legend = _colors(history, history.site[stays.row[rows]], area[rows])
     draw_blocks(axes, lower, upper, stack.offsets[slab] + stays.offset[rows], sizes, colors)
-    if history.earlier:
+    if start:
+        axes.set_xlim(start, history.end)
+        axes.set_title("in the stretch shaded above", loc="right", fontsize="small")
+    elif history.earlier:
         axes.axvline(history.earlier.until, color="black", linestyle=":")
         axes.set_title("before the dots, only the largest", loc="right", fontsize="small")
     if legend:

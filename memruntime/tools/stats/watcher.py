@@ -21,6 +21,7 @@ from typing import Any
 import pyopencl as cl
 import pyopencl.tools
 
+import memruntime.dropin.installation  # noqa: F401 - its pool must bind `cl.Buffer` before the watch
 from memruntime.allocator import Allocator, observers
 from memruntime.allocators import snapshot
 from memruntime.allocators.ledger import Ledger
