@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 from memruntime.allocators.blocks import Block, Key, Request, Source
 from memruntime.allocators.pool import Pool
 from memruntime.allocators.pooled import PooledPool
-from memruntime.allocators.recorder import Recorder
 from memruntime.device.images import ImageShape
 from memruntime.device.slabs import image_alignment
 from memruntime.errors import ArgumentError, OutOfMemoryError
@@ -24,7 +23,7 @@ from memruntime.storage.shortage import rescue
 from memruntime.storage.storage import Bytes, View
 
 if TYPE_CHECKING:
-    from memruntime.allocators.history import Recorder
+    from memruntime.allocators.recorder import Recorder
 
 POOLS: dict[str, type[Pool]] = {"pooled": PooledPool, "naive": Pool}
 
@@ -59,9 +58,9 @@ class Heap:
         source: Source = self.debugger or self.pool
         self.recorder: Recorder | None = None
         if runtime.record:
-            from memruntime.allocators import history
+            from memruntime.allocators import recorder
 
-            self.recorder = history.Recorder(source, self.pool, runtime.transfer_log)
+            self.recorder = recorder.Recorder(source, self.pool, runtime.transfer_log)
         self.source = source = self.recorder or source
         self.take, self.give, self.detach = source.take, source.give, self.pool.detach
         # The most that a command takes where it can work in parts. A CPU's fits its cache.

@@ -28,7 +28,7 @@ from memruntime.storage.hostpool import HostPool
 from memruntime.storage.replicas import Replicas
 from memruntime.storage.spill import Spill
 from memruntime.storage.storage import View
-from memruntime.storage.traffic import new_traffic
+from memruntime.storage.traffic import Traffic
 
 T = TypeVar("T")
 
@@ -82,7 +82,12 @@ class Runtime:
         self.budget = Budget(limit, self.lock)
         self.host = HostPool(device, self.lock)
         self.spill = None if spill is None else Spill(HostPool(device, self.lock, spill))
-        self.traffic, self.transfer_log = new_traffic(record)
+        self.traffic = Traffic()
+        self.transfer_log: Any = None
+        if record:
+            from memruntime.storage.recorded_traffic import recorded_traffic
+
+            self.traffic, self.transfer_log = recorded_traffic()
         self.heaps: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         self.mirrored: weakref.WeakSet[Replicas] = weakref.WeakSet()  # may hold unviewed images
         self.adopted: weakref.WeakValueDictionary[int, Replicas] = weakref.WeakValueDictionary()

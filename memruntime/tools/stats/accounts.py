@@ -18,7 +18,8 @@ from memruntime.allocators.stacks import current_site
 from memruntime.allocators.stats import Stats
 from memruntime.dropin import watching
 from memruntime.reports.findings import PYOPENCL, parts
-from memruntime.storage.traffic import DIRECTIONS, Traffic
+from memruntime.storage.recorded_traffic import DIRECTIONS
+from memruntime.storage.traffic import Traffic
 
 _KINDS = {
     watching.BUFFER: "buffers",
