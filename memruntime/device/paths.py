@@ -38,6 +38,7 @@ class Paths:
     short_offsets: bool  # image copies far into a buffer go through another one
     lone_sub_buffers: bool  # no two may overlap: NVIDIA crashes when one of them is released
     host_frees_sub_buffers: bool  # the driver aborts if its own thread makes the last release
+    serial_enqueues: bool  # PoCL 3 crashes if two threads enqueue on one buffer at once
     image_pitch_texels: int  # an aliased image's width is a multiple of this; 0 with no aliasing
     image_base_texels: int  # and its offset of this
     small_bytes: int = 64 * KIB  # up to here the host rearranges data, so nothing is compiled
@@ -136,6 +137,7 @@ def _best(device: cl.Device, off: set[str]) -> Paths:
         short_offsets=not cpu,
         lone_sub_buffers=not (cpu or may_alias or shared),
         host_frees_sub_buffers=pocl,
+        serial_enqueues=not nvidia,
         image_pitch_texels=pitch,
         image_base_texels=base or 1,
         band_bytes=4 * MIB if discrete else 2 * MIB,

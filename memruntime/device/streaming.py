@@ -56,24 +56,28 @@ class Streamer:
         grid = (-(-nbytes // _RUN),), (1,)
         return enqueue(self._queue, self._kernels.bind(grid, (source, target), plan))
 
-    def exchange(self, buffer: Any, start: int, shared: Array, data: Array, inward: bool) -> None:
-        """Between host bytes and shared memory, which is both `shared` and `buffer` from `start`."""
-        # Intel's runtime would copy host memory that is not aligned, so the ends go by hand.
-        first = min(-data.ctypes.data % mmap.PAGESIZE, len(data))
-        last = len(data) - (len(data) - first) % mmap.PAGESIZE
-        target, source = (shared, data) if inward else (data, shared)
-        target[:first], target[last:] = source[:first], source[last:]
-        if first == last:
-            return
+    def exchange(
+        self, buffer: Any, start: int, data: Array, inward: bool, after: Any = None
+    ) -> list[cl.Event]:
+        """Enqueue a copy from host bytes or to them. The last event keeps them alive."""
+        # Intel's runtime would copy host memory that is not aligned, so the ends go apart.
         queue, flags = self._queue, cl.mem_flags
-        access = flags.READ_ONLY if inward else flags.READ_WRITE
-        host = driver.create_buffer(queue.context, access | flags.USE_HOST_PTR, 0, data[first:last])
-        try:
+        enqueue = driver.write_buffer if inward else driver.read_buffer
+        first = min(-data.ctypes.data % mmap.PAGESIZE, len(data) - 1)
+        last = len(data) - 1 - (len(data) - 1 - first) % mmap.PAGESIZE
+        events = [enqueue(queue, buffer, data[: first or 1], start, after, False)]
+        if first < last:
+            access = flags.READ_ONLY if inward else flags.READ_WRITE
+            host = driver.create_buffer(
+                queue.context, access | flags.USE_HOST_PTR, 0, data[first:last]
+            )
             if inward:
                 self.copy(buffer, start + first, host, 0, last - first)
             else:
                 self.copy(host, 0, buffer, start + first, last - first)
                 # Only a mapping makes it certain that the host's bytes are the buffer's.
-                driver.map_buffer(queue, host, cl.map_flags.READ, 0, (last - first,), BYTE)
-        finally:
-            queue.finish()
+                mapped, _ = driver.map_buffer(
+                    queue, host, cl.map_flags.READ, 0, (last - first,), BYTE, is_blocking=False
+                )
+                mapped.base.release(queue)
+        return [*events, enqueue(queue, buffer, data[last:], start + last, None, False)]

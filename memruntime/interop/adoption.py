@@ -116,8 +116,8 @@ def _adopted(heap: Heap, memory: Any, layout: Layout, queue: Any) -> Any:
                 lease.use_on(other)
         else:
             replicas, start = _foreign(heap, memory, layout, lease)
-            if other is not None and other.int_ptr not in replicas.queues:
-                replicas.queues[other.int_ptr] = other
+            if other is not None and other.int_ptr not in replicas.sharers:
+                replicas.share_with({other.int_ptr: other}, other.int_ptr)
                 join_queues(other, heap.device.queue)
         home: Any = replicas.home
         storage = home.storage_class(home, replicas.nbytes, None, replicas)
@@ -137,7 +137,7 @@ def _own(lease: Lease, memory: Any, layout: Layout) -> Replicas:
                 span, False, lambda _: expose(replicas, lease.block, lease.start, span.layout.stop)
             )
         )
-        replicas.queues.update(lease.queues)
+        replicas.share_with(lease.queues, id(lease.queues))
     return replicas
 
 

@@ -66,7 +66,7 @@ class Lease:
             self.queues[address] = own = own_reference(queue)
             join_queues(own, device.queue)
             if self.storage.replicas is not None:
-                self.storage.replicas.queues = {**self.storage.replicas.queues, address: own}
+                self.storage.replicas.share_with(self.queues, id(self.queues))
 
     def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
         try:
@@ -83,6 +83,8 @@ class Lease:
         else:
             if self.queues:
                 follow_queues(storage.allocator.device, self.queues)
+                if self.parent is None and storage.replicas is not None:
+                    storage.replicas.sharers.pop(id(self.queues), None)
             for exposure in self.exposures:
                 exposure.end(storage.replicas)  # type: ignore[arg-type]
         block.slab.after, storage.allocator.runtime.drained = None, False

@@ -91,6 +91,7 @@ class Replicas:
         "overlaps",
         "queues",
         "read_only",
+        "sharers",
         "viewers",
         "watchers",
     )
@@ -111,6 +112,7 @@ class Replicas:
         self.watchers: Spans[Watcher] = Spans()
         self.ended: deque[Watcher] = deque()  # a finaliser leaves them here
         self.queues: dict[int, cl.CommandQueue] = {}  # others, on which outside code uses it
+        self.sharers: dict[int, dict[int, cl.CommandQueue]] = {}  # those by who uses them
         self.foreign: dict[int, Any] = {}  # the caller's own objects, if it began as one of those
         self.host_memory: tuple[int, int] | None = (
             None  # addresses, if the caller may have an array
@@ -359,12 +361,19 @@ class Replicas:
         start, stop = byte_bounds(array)
         return start < self.host_memory[1] and self.host_memory[0] < stop
 
+    def share_with(self, queues: dict[int, cl.CommandQueue], sharer: int) -> None:
+        self.sharers[sharer] = queues
+        self.queues = {**self.queues, **queues}
+
     def forget_ended(self) -> None:
         while self.ended:
             self.watchers.discard(self.ended[0])
             self.ended.popleft()
         if not self.watchers.classes:
-            self.queues = {}
+            self.queues, self.sharers = {}, {}
+        elif self.queues:
+            sharers = list(self.sharers.values())
+            self.queues = {key: queue for each in sharers for key, queue in each.copy().items()}
 
     def leave_queues(self) -> None:
         """Whatever reuses the memory must come after the other queues' work. This never waits."""

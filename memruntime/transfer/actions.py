@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from memruntime.device import driver
-from memruntime.device.device import join_queues
+from memruntime.device.device import Device, join_queues
 from memruntime.device.images import Rect
 from memruntime.device.slabs import HostSlab
 from memruntime.errors import OutOfMemoryError
@@ -220,6 +220,11 @@ def _copy_from_peer(blocks: list[Any], views: Sequence[View], detail: Any) -> No
     copy_blocks(heap, blocks[0], layout, detail[0], layout.dense())
 
 
+def _takes_every_core(device: Device, layout: Layout) -> bool:
+    """A CPU driver's own fill runs on one."""
+    return layout.nbytes >= device.streamer.from_bytes and device.streamer.takes(layout.nbytes)
+
+
 def _fill(blocks: list[Any], views: Sequence[View], pattern: bytes) -> None:
     block, layout, heap = blocks[0], views[0].layout, views[0].storage.allocator
     slab, device = block.slab, heap.device
@@ -228,7 +233,7 @@ def _fill(blocks: list[Any], views: Sequence[View], pattern: bytes) -> None:
         alike = bounds.covered and layout.dtype == slab.image.format.dtype
         if alike and images.fill(device, slab, bounds.rect, value):
             return
-    elif layout.stop - layout.start == layout.nbytes:
+    elif layout.stop - layout.start == layout.nbytes and not _takes_every_core(device, layout):
         buffer, start = slab.place(block)
         is_odd_zero = len(pattern) & len(pattern) - 1 and not any(pattern)  # as in a struct
         shortest = pattern[:1] if is_odd_zero else pattern

@@ -41,7 +41,6 @@ from memruntime.transfer.handle import Landing, Stage, Transfer
 from memruntime.transfer.rearranging import in_memory_order
 
 _MOST_STAGED = 8  # times the most scratch, for all the copies in flight
-_LARGEST_PART = 4  # chunks. Long copies bypass the cache, which the staged array outgrows
 _MOST_IN_FLIGHT = 64  # beyond these, nothing more is staged
 
 
@@ -127,8 +126,7 @@ class _Crossing:
             self.dense, self.gates = host_array(runtime, array.shape, view.layout.dtype, pooled), []
             self.stage.earlier, self.stage.staged_bytes = earlier, array.nbytes
             chunk, self.threads = link.chunk_and_threads(runtime, array.nbytes)
-            each = min(_LARGEST_PART * chunk, -(-array.nbytes // self.threads))
-            self.keys = pieces(array.shape, array.itemsize, max(chunk, each))
+            self.keys = pieces(array.shape, array.itemsize, chunk)
             self.stage.relay = None if inward else (array, self.dense)
 
     def begin(self, overlap: bool) -> None:
@@ -281,9 +279,11 @@ def _without_waiting(blocks: list[Any], views: Sequence[View], detail: Any, inwa
 
     def move(block: Any, offset: int, data: Array) -> None:
         buffer, start = block.slab.place(block)
-        events.append(
-            enqueue(heap.device.queue, buffer, as_bytes(data), start + offset, gates, False)
-        )
+        data, start, streamer = as_bytes(data), start + offset, heap.device.streamer
+        if data.nbytes >= streamer.from_bytes and streamer.takes(data.nbytes):  # on every core
+            events.extend(streamer.exchange(buffer, start, data, inward, gates))
+        else:
+            events.append(enqueue(heap.device.queue, buffer, data, start, gates, False))
 
     if block.slab.image is None and layout.contiguous:
         move(block, layout.offset, array)

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import contextlib
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,10 +25,12 @@ from memruntime.storage.runtime import Runtime
 from memruntime.storage.shortage import host_array
 
 # Enqueues, without blocking, the transfer of some host bytes that start so far into the whole.
-# Only one thread is in it at a time.
 Move = Callable[[int, Array], list[cl.Event]]
 
 Part = tuple[int, Array]
+
+_DRIVER_THREADS = 3
+_SHARED_CHUNKS = 8
 
 
 def exchange(runtime: Runtime, block: Any, offset: int, array: Array, inward: bool) -> None:
@@ -49,16 +53,29 @@ def exchange(runtime: Runtime, block: Any, offset: int, array: Array, inward: bo
     enqueue = driver.write_buffer if inward else driver.read_buffer
     if paths.mapped_buffers and array.nbytes > paths.small_bytes and not slab.foreign:
         _by_mapping(runtime, buffer, base, array, inward)
-    elif contiguous and array.nbytes < paths.large_bytes:
+    elif contiguous and not wants_pinning(runtime, array):
         enqueue(queue, buffer, as_bytes(array), base)
     else:
-        in_parts(
-            runtime,
-            as_bytes(array) if contiguous else array,
-            lambda at, data: [enqueue(queue, buffer, data, base + at, None, False)],
-            inward,
-        )
+
+        def move(at: int, data: Array) -> list[cl.Event]:
+            return [enqueue(queue, buffer, data, base + at, None, False)]
+
+        own = _drivers_share(runtime, array.nbytes) if contiguous and not inward else 0
+        array = as_bytes(array) if contiguous else array
+        if own:
+            rest = partial(enqueue, queue, buffer, array[-own:], base + array.size - own)
+            in_parts(runtime, array[:-own], move, inward, meanwhile=rest)
+        else:
+            in_parts(runtime, array, move, inward)
     slab.after = []
+
+
+def _drivers_share(runtime: Runtime, nbytes: int) -> int:
+    """The driver downloads several times as fast as one of our threads, and needs no waking."""
+    if nbytes > _SHARED_CHUNKS * runtime.device.paths.chunk_bytes:
+        return 0
+    threads = chunk_and_threads(runtime, nbytes)[1]
+    return nbytes * _DRIVER_THREADS // (_DRIVER_THREADS + max(1, threads - 1))
 
 
 def _large_shared(
@@ -69,7 +86,11 @@ def _large_shared(
     on_device = block.slab.address
     if huge and on_device and array.flags.c_contiguous and device.streamer.takes(array.nbytes):
         buffer, start = block.slab.place(block)
-        device.streamer.exchange(buffer, start + offset, as_bytes(shared), as_bytes(array), inward)
+        try:
+            events = device.streamer.exchange(buffer, start + offset, as_bytes(array), inward)
+        finally:
+            device.queue.finish()
+        wait(events)
     else:
         copy_host(*((shared, array) if inward else (array, shared)), device.paths.large_bytes)
 
@@ -88,17 +109,26 @@ def _by_mapping(runtime: Runtime, buffer: Any, start: int, array: Array, inward:
 
 
 def in_parts(
-    runtime: Runtime, array: Array, move: Move, inward: bool, limit: int | None = None
+    runtime: Runtime,
+    array: Array,
+    move: Move,
+    inward: bool,
+    limit: int | None = None,
+    meanwhile: Callable[[], object] | None = None,
 ) -> None:
-    """Hand `array` to `move` in parts: whole rows if it is 2D, of at most `limit` bytes."""
+    """Hand `array` to `move` in parts: whole rows if it is 2D.
+
+    With a `limit` on their bytes, they share something, so only one thread is in `move` at a time.
+    This thread calls `meanwhile` once the others are at work.
+    """
     events: list[cl.Event] = []  # dropping one would also wait, but with the GIL held
     try:
-        if array.flags.c_contiguous and not wants_pinning(runtime, array):
+        if array.flags.c_contiguous and not (meanwhile or wants_pinning(runtime, array)):
             for at, part in _split(array, limit or array.nbytes):
                 events += move(at, as_bytes(part))
-            wait(events)
         else:
-            _staged(runtime, array, move, inward, limit)
+            _staged(runtime, array, move, inward, limit, meanwhile, events)
+        wait(events)
     except BaseException:  # a command whose event was lost must not touch the array later
         with contextlib.suppress(cl.Error):
             runtime.device.queue.finish()
@@ -107,53 +137,83 @@ def in_parts(
 
 def wants_pinning(runtime: Runtime, array: Array) -> bool:
     paths = runtime.device.paths
-    large = array.nbytes >= 2 * paths.chunk_bytes  # for less, the driver's own staging wins
-    return large and paths.pinned_staging and not runtime.host.is_pinned(array)
+    if array.nbytes < paths.chunk_bytes or not paths.pinned_staging:
+        return False  # for less, the driver's own staging wins
+    return not any(pool.is_pinned(array) for pool in runtime.host_pools())
 
 
 def chunk_and_threads(runtime: Runtime, nbytes: int) -> tuple[int, int]:
-    """Each part costs a few hand-overs of the GIL, so small transfers still use large ones."""
+    """Each thread costs its waking, and each part a few hand-overs of the GIL."""
     most = runtime.device.paths.chunk_bytes
-    threads = usable_threads() if nbytes >= 2 * most else 1
-    return min(most, max(most // 2, nbytes // threads)), threads
+    chunks = nbytes // most
+    threads = min(usable_threads(), max(4, min(2 * chunks, 7 + chunks // 3))) if chunks else 1
+    return min(most, max(most // 8, -(-nbytes // threads))), threads
 
 
-def _staged(runtime: Runtime, array: Array, move: Move, inward: bool, limit: int | None) -> None:
-    """Each thread copies through two slots: one is on its way while it works on the other."""
-    chunk, threads = chunk_and_threads(runtime, array.nbytes)
+def _staged(
+    runtime: Runtime,
+    array: Array,
+    move: Move,
+    inward: bool,
+    limit: int | None,
+    meanwhile: Callable[[], object] | None,
+    events: list[cl.Event],
+) -> None:
+    """Through a ring of two slots a thread: some are on their way while others are being copied."""
+    chunk, threads = chunk_and_threads(runtime, array.nbytes + bool(meanwhile) * array.nbytes // 2)
+    chunk = min(chunk, -(-array.nbytes // max(1, threads - 1))) if meanwhile else chunk
     parts = _split(array, min(chunk, limit or chunk))
-    threads = min(threads, len(parts))
-    shape = threads, 2 if len(parts) > threads else 1, max(part.nbytes for _, part in parts)
-    pooled = shape[0] * shape[1] * shape[2] >= runtime.device.paths.pooled_bytes
-    slots, queue = host_array(runtime, shape, BYTE, pooled), runtime.device.queue
-    turn = threading.RLock()  # PoCL 3 crashes if two threads enqueue on one buffer at once
+    threads, queue = min(threads, len(parts) + bool(meanwhile)), runtime.device.queue
+    shape = min(2 * threads, len(parts)), max(part.nbytes for _, part in parts)
+    slots = host_array(
+        runtime, shape, BYTE, shape[0] * shape[1] >= runtime.device.paths.pooled_bytes
+    )
+    if limit or runtime.device.paths.serial_enqueues:
+        move = partial(locked, threading.RLock(), move)
+    ring: deque[tuple[list[cl.Event], Array, Array]] = deque()
+    unsent = deque(parts)
 
-    def job(lane: int, drawn: Iterator[Part]) -> None:
-        in_flight: list[tuple[list[cl.Event], Array, Array]] = []
+    def send(slot: Array, at: int, part: Array) -> None:
+        events.extend(sent := move(at, slot[: part.nbytes]))
+        ring.append((sent, slot, part))
 
-        def complete() -> None:
-            events, staged, part = in_flight[0]
-            wait(events)
-            if not inward:
-                part[...] = staged
-            del in_flight[0]
+    def upload(lane: int, drawn: Iterator[Part]) -> None:
+        for at, part in drawn:
+            sent, slot, _ = ring.popleft()
+            wait(sent)
+            np.ndarray(part.shape, part.dtype, slot)[...] = part
+            send(slot, at, part)
+            queue.flush()
 
-        try:
-            for count, (at, part) in enumerate(drawn):
-                if len(in_flight) == shape[1]:
-                    complete()
-                slot = slots[lane, count % shape[1], : part.nbytes]
-                staged: Array = np.ndarray(part.shape, part.dtype, slot)
-                if inward:
-                    staged[...] = part
-                in_flight.append((locked(turn, move, at, slot), staged, part))
+    def download(lane: int, turns: Iterator[int]) -> None:
+        """A thread that finds the ring empty can go: whoever adds to it looks again."""
+        if meanwhile and not lane:
+            meanwhile()
+        for _ in turns:
+            if not (arriving := _first_of(ring)):
+                return
+            sent, slot, part = arriving
+            wait(sent)
+            part[...] = np.ndarray(part.shape, part.dtype, slot)
+            if following := _first_of(unsent):
+                send(slot, *following)
                 queue.flush()
-            while in_flight:
-                complete()
-        finally:
-            wait([event for events, _, _ in in_flight for event in events])
 
-    share(job, parts, threads)
+    if inward:
+        ring.extend(([], slot, slot) for slot in slots)
+        share(upload, parts, threads)
+        return
+    for slot in slots:
+        send(slot, *unsent.popleft())
+    queue.flush()
+    share(download, list(range(len(parts) + threads)), threads)
+
+
+def _first_of(items: deque[Any]) -> Any:
+    try:
+        return items.popleft()
+    except IndexError:
+        return None
 
 
 def _split(array: Array, limit: int) -> list[Part]:
