@@ -185,19 +185,21 @@ def _staged(
             send(slot, at, part)
             queue.flush()
 
-    def download(lane: int, turns: Iterator[int]) -> None:
+    def download(lane: int, unused: Iterator[Part]) -> None:
         """A thread that finds the ring empty can go: whoever adds to it looks again."""
-        if meanwhile and not lane:
-            meanwhile()
-        for _ in turns:
-            if not (arriving := _first_of(ring)):
-                return
-            sent, slot, part = arriving
-            wait(sent)
-            part[...] = np.ndarray(part.shape, part.dtype, slot)
-            if following := _first_of(unsent):
-                send(slot, *following)
-                queue.flush()
+        try:
+            if meanwhile and not lane:
+                meanwhile()
+            while arriving := _first_of(ring):
+                sent, slot, part = arriving
+                wait(sent)
+                part[...] = np.ndarray(part.shape, part.dtype, slot)
+                if following := _first_of(unsent):
+                    send(slot, *following)
+                    queue.flush()
+        except BaseException:  # so that the others stop too
+            unsent.clear()
+            raise
 
     if inward:
         ring.extend(([], slot, slot) for slot in slots)
@@ -206,7 +208,7 @@ def _staged(
     for slot in slots:
         send(slot, *unsent.popleft())
     queue.flush()
-    share(download, list(range(len(parts) + threads)), threads)
+    share(download, parts, threads)
 
 
 def _first_of(items: deque[Any]) -> Any:
