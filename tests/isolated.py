@@ -10,9 +10,11 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from queue import SimpleQueue
 
 import model
 import numpy as np
@@ -175,9 +177,9 @@ def grow_within_resident_memory(paths):
 
 
 def keep_small_results():
-    kept = []
+    kept, queue = [], mr.MemoryManager().queue  # a context has host memory of its own
     for job in range(5):
-        with mr.MemoryManager() as manager:
+        with mr.MemoryManager(queue=queue) as manager:
             tensor = manager.zeros(48 * MIB, "uint8")
             assert not tensor.numpy().any()
             kept.append(tensor[: 2 * MIB].numpy())
@@ -214,10 +216,6 @@ def survive_interrupts(paths, count, spill=""):
             armed[0] = False
             raise KeyboardInterrupt
 
-    def report(unraisable):  # Python discards an interrupt in a finaliser
-        if not issubclass(unraisable.exc_type, KeyboardInterrupt):
-            sys.__unraisablehook__(unraisable)
-
     def within(scope):
         with scope:
             pass
@@ -247,7 +245,7 @@ def survive_interrupts(paths, count, spill=""):
         manager.finish,
     ]
     signal.signal(signal.SIGALRM, interrupt)
-    sys.unraisablehook, struck, other = report, 0, ThreadPoolExecutor(1)
+    sys.unraisablehook, struck, other = report_all_but_interrupts, 0, ThreadPoolExecutor(1)
     ballast = []
     for turn in itertools.count():
         texture = manager.zeros(shape, "uint32", TEXTURE)
@@ -277,13 +275,57 @@ def survive_interrupts(paths, count, spill=""):
                 assert ((buffer.numpy() if exported is None else exported.get()) == 7).all()
             manager.finish()
             manager.allocator().validate()
-            assert (gc.isenabled(), gc.get_threshold()) == collector
+            assert is_soon_true(lambda: (gc.isenabled(), gc.get_threshold()) == collector)
         except BaseException as error:
             raise AssertionError(f"after interrupt {struck}, at\n{place}") from error
         if struck == int(count):
             break
         faulthandler.dump_traceback_later(40, exit=True)
     assert_same(bystander.numpy(), data)
+
+
+def interrupt_large_transfers(paths, count):
+    """A real SIGINT, while the copying threads work."""
+    manager, chance = mr.MemoryManager(paths=paths), random.Random(0)
+    data = random_bits(np.random.default_rng(0), 8 * MIB, "uint8")
+    tensor, out, other = manager.asarray(data), data.copy(), ThreadPoolExecutor(1)
+    threshold = gc.get_threshold()
+    calls = [lambda: tensor.copy_from(data), lambda: mr.copy(out, tensor)]
+    calls += [lambda: mr.copy_async(tensor, data).wait(), lambda: mr.copy_async(out, tensor).wait()]
+    arrived = []
+
+    def interrupt(*_):
+        arrived.append(True)
+        raise KeyboardInterrupt
+
+    def send(delay):
+        time.sleep(delay)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    signal.signal(signal.SIGINT, interrupt)
+    sys.unraisablehook = report_all_but_interrupts
+    for turn in range(int(count)):
+        go = SimpleQueue()  # whose `put`, unlike `submit`, no interrupt can break
+        other.submit(lambda go=go: send(go.get()))
+        with contextlib.suppress(KeyboardInterrupt):
+            go.put(chance.uniform(0, 0.01))
+            while len(arrived) == turn:
+                calls[turn % len(calls)]()
+        assert np.array_equal(other.submit(tensor.numpy).result(20), data)
+        manager.finish()
+        faulthandler.dump_traceback_later(40, exit=True)
+    assert np.array_equal(out, data) and is_soon_true(lambda: gc.get_threshold() == threshold)
+
+
+def is_soon_true(condition):
+    """A copying thread that woke too late to help puts collections off for a moment."""
+    return any(condition() or time.sleep(0.01) for _ in range(500))
+
+
+def report_all_but_interrupts(unraisable):
+    """Python discards an interrupt in a finaliser."""
+    if not issubclass(unraisable.exc_type, KeyboardInterrupt):
+        sys.__unraisablehook__(unraisable)
 
 
 _until_exit = []

@@ -879,8 +879,6 @@ def run(manager, formats, operations, seed=0, episode_length=500, after_step=Non
     while done < operations:
         model, name = Model(manager, formats, **options), None
         model.random.seed(seed)
-        if not model.alone:
-            weights = [w * ("async" not in n and n != "chain") for n, w in WEIGHTS.items()]
         # Leaving some operations out lets the others reach states that those would undo.
         chosen = [weight * (model.random.random() < 0.8) for weight in weights]
         try:

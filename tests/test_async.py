@@ -101,6 +101,20 @@ def test_a_kernel_after_an_upload_does_not_wait(each_manager, blocked, host):
     assert_same(transfers[-1].wait().astype("uint32"), data + 1)
 
 
+@pytest.mark.parametrize("host", HOSTS)
+def test_a_kernel_after_a_chain_through_one_array_does_not_wait(each_manager, blocked, host):
+    manager, data = each_manager, noise()
+    add, between = manager.compile(KERNELS).add, HOSTS[host](manager, ~data)
+    first, second, third = (manager.asarray(data) for _ in range(3))
+    add(data.size, first, third)
+    with blocked(manager.queue):
+        add(data.size, first, third)
+        mr.copy_async(between, first)
+        mr.copy_async(second, between)
+        add(data.size, third, second)
+    assert_same(third.numpy(), data + 2)
+
+
 @pytest.mark.parametrize("kind", TENSORS)
 def test_work_on_the_device_does_not_wait(each_manager, blocked, kind):
     manager = each_manager
@@ -261,6 +275,27 @@ def test_pinning(each_manager):
     for wrong in [1, 2], None:
         with pytest.raises(mr.Error), manager.pin(wrong):
             pass
+
+
+def test_transfers_of_other_tensors_pass_a_busy_queue(fresh, blocked, monkeypatch):
+    manager, data, queues = fresh(paths="gpu"), noise((512, 1024)), {}
+    up, down, out = manager.empty(data.shape, "uint32"), manager.asarray(data), np.empty_like(data)
+    for name in "read_buffer", "write_buffer":
+
+        def spy(queue, *arguments, name=name, call=getattr(driver, name)):  # noqa: B008
+            queues.setdefault(name, set()).add(queue.int_ptr)
+            return call(queue, *arguments)
+
+        monkeypatch.setattr(driver, name, spy)
+    for _ in range(2):
+        mr.copy_async(up, ~data), mr.copy_async(out, down)
+        manager.finish()
+    out[...] = 0
+    with blocked(manager.queue):
+        mr.copy_async(up, data).wait()
+        assert_same(mr.copy_async(out, down).wait(), data)
+    assert len({manager.queue.int_ptr, *queues["read_buffer"], *queues["write_buffer"]}) == 3
+    assert_same(up.numpy(), data)
 
 
 def test_a_launch_waits_for_events(each_manager, blocked):

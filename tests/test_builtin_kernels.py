@@ -213,6 +213,15 @@ def test_a_scale_that_changes_in_place_is_read_again(manager):
         assert mr.cast(ones, "f4", gain).numpy().tolist() == [value] * 4
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "int32", "float16", "float32"])
+def test_cast_from_bool(each_manager, dtype):
+    data = np.array([0, 1, 2, 255] * 5, "uint8").view(bool)[1:]
+    tensor = each_manager.asarray(data)
+    assert_same(mr.cast(tensor, dtype).numpy(), (data.view("uint8") != 0).astype(dtype))
+    scaled = mr.cast(tensor[::-1], dtype, scale=4, bias=1).numpy()
+    assert_same(scaled, np.where(data[::-1], 5, 1).astype(dtype))
+
+
 def test_cast_to_and_from_bfloat16(each_manager):
     bfloat16 = pytest.importorskip("ml_dtypes").bfloat16
 

@@ -76,6 +76,23 @@ def test_a_cache_never_changes_an_answer(fresh, name):
     assert name == "fill" or not isinstance(cold[0], str)
 
 
+def test_tensors_like_others(manager):
+    texture = manager.empty((6, 5, 4), "uint8", TEXTURE, normalized=True).fill(1)
+
+    def form(tensor):
+        return tensor.shape, tensor.dtype.name, tensor.scope, tensor.normalized
+
+    for like in manager.empty_like, manager.zeros_like:
+        assert form(like(texture)) == form(texture) and like(texture).storage is not texture.storage
+        assert form(like(texture, "float32")) == ((6, 5, 4), "float32", TEXTURE, False)
+        assert form(like(texture, scope="global")) == ((6, 5, 4), "uint8", "global", False)
+        assert form(like(texture.T)) == ((4, 5, 6), "uint8", "global", False)
+        assert form(like(np.ones((2, 3), ">i2").T)) == ((3, 2), "int16", "global", False)
+        assert form(like(np.ones((2, 3), "f4"), scope=TEXTURE)) == ((2, 3), "float32", TEXTURE, 0)
+        assert form(like(texture.to_pyopencl()))[:2] == ((6, 5, 4), "uint8")
+    assert_same(manager.zeros_like(texture[::2]).numpy(), np.zeros((3, 5, 4), "uint8"))
+
+
 @pytest.mark.parametrize("scope", ["global", TEXTURE, "global.texture-3d"])
 def test_ravel_is_a_view_where_it_can_be(any_manager, scope):
     data = random_bits(np.random.default_rng(0), (2, 6, 5, 4), "int16")
@@ -86,6 +103,22 @@ def test_ravel_is_a_view_where_it_can_be(any_manager, scope):
         assert (flat.storage is tensor.storage) == is_view
     assert_same(tensor.T.ravel().numpy(), data.T.ravel())
     assert tensor[:0].ravel().shape == (0,)
+
+
+@pytest.mark.parametrize("spill", [False, True])
+def test_names_show_in_reports(fresh, spill):
+    manager = fresh(limit=1 << 20, spill=spill)
+    held = [manager.empty(64, name="a"), manager.zeros((4, 4, 3), "uint8", TEXTURE, name="b")]
+    held += [manager.asarray([1], name="c")]
+    held[0].to_pyopencl()
+    if spill:
+        manager.empty(1 << 20, "uint8")
+    for tensor in held:
+        tensor.fill(0)
+    with pytest.raises(mr.OutOfMemoryError, match=r"(?=.*'a')(?=.*'b')(?=.*'c')"):
+        manager.empty(2 << 20, "uint8")
+    with pytest.raises(mr.ArgumentTypeError, match="name"):
+        manager.empty(4, name=b"d")
 
 
 def test_a_launcher_knows_its_largest_group(manager):

@@ -343,7 +343,9 @@ def test_each_driver_call_of_a_move_fails_in_turn(fresh, paths, fault, monkeypat
     assert manager.allocator().stats().moves
 
 
-@pytest.mark.parametrize(("paths", "fault"), [("", "interrupt"), ("gpu,eager", "once")])
+@pytest.mark.parametrize(
+    ("paths", "fault"), [("", "interrupt"), ("plain", "for good"), ("gpu,eager", "once")]
+)
 def test_each_driver_call_fails_in_turn_while_spilling(fresh, paths, fault, monkeypatch):
     cases = [(take_all_the_room, PICKS[0]), *CASES[:: 1 if EXHAUSTIVE else 7]]
     sweep(fresh(paths=paths, limit=1 << 16, spill=True), fault, monkeypatch, cases, spills=True)
@@ -486,3 +488,15 @@ def test_a_device_that_claims_images_and_refuses_them(fresh, refusing, call, kin
 def test_a_device_whose_images_hold_nothing(fresh, monkeypatch):
     monkeypatch.setattr(driver, "read_image", lambda *args: None)
     check_that_only_textures_are_refused(fresh())
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no interval timer")
+@pytest.mark.parametrize(("paths", "spill"), [("", ""), ("gpu,eager", ""), ("eager", "spill")])
+def test_random_interrupts(paths, spill):
+    isolated.run_alone(isolated.survive_interrupts, paths, "3000" if EXHAUSTIVE else "200", spill)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it cannot signal one thread")
+@pytest.mark.parametrize("paths", ["", "gpu"])
+def test_ctrl_c_during_large_transfers(paths):
+    isolated.run_alone(isolated.interrupt_large_transfers, paths, "400" if EXHAUSTIVE else "24")

@@ -9,6 +9,7 @@ MEMRUNTIME_MODEL_LIMIT=moves or =spills runs it under a tight limit.
 """
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import isolated
 import model
@@ -89,6 +90,18 @@ def test_under_a_tight_limit(fresh, paths, spill):
     assert spilled[0] if spill else stats().moves
     assert stats().peak_reserved_bytes <= LIMIT
     assert stats().requested_bytes == stats().spilled_bytes == 0
+
+
+@pytest.mark.parametrize(("paths", "spill"), [("eager", False), ("", True), ("gpu,eager", True)])
+def test_threads_under_a_tight_limit(fresh, paths, spill):
+    manager = fresh(paths=paths, limit=2 * LIMIT, spill=spill)
+
+    def work(seed):
+        return model.run(manager, model.FEW_FORMATS, 300, seed, spills=spill, alone=False)
+
+    with ThreadPoolExecutor(4) as threads:
+        assert sum(threads.map(work, range(4))) == 1200
+    assert manager.allocator().stats().peak_reserved_bytes <= 2 * LIMIT
 
 
 def test_resident_memory_stays_under_the_limit(manager):

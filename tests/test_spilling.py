@@ -166,6 +166,24 @@ def on_device(pairs):
     return [i for i, (t, _) in enumerate(pairs) if t.storage.replicas.buffer is not None]
 
 
+def test_the_least_recently_used_leave_first(limited):
+    manager = limited(4 * MIB, spill=True)
+    pairs = fill_up(manager, 4)
+    pairs[0][0][:4].fill(0), pairs[2][0].numpy()
+    pairs[0][1][:4] = 0
+    pairs += fill_up(manager, 1)
+    assert on_device(pairs) == [0, 2, 3, 4]
+    with pairs[3][0].map("r"):
+        pass
+    pairs += fill_up(manager, 1)
+    assert on_device(pairs) == [2, 3, 4, 5]
+    assert (stats(manager).spilled_bytes, stats(manager).requested_bytes) == (2 * MIB, 4 * MIB)
+    assert_intact(pairs)
+    pairs.clear()
+    manager.allocator().trim()
+    assert stats(manager).spilled_bytes == stats(manager).host_bytes == 0
+
+
 @pytest.fixture
 def syncs(monkeypatch):
     """The bytes of each copy between replicas, negative where they go to the host."""
@@ -192,7 +210,7 @@ def test_clean_bytes_are_not_copied_again(limited, syncs):
     assert_intact(pairs)
 
 
-@pytest.mark.parametrize("way", ["numpy", "part", "copy", "pickle"])
+@pytest.mark.parametrize("way", ["numpy", "part", "copy", "async", "pickle"])
 def test_a_download_does_not_bring_it_back(limited, way):
     manager = limited(2 * MIB, spill=True)
     pairs = fill_up(manager, 4)
@@ -248,6 +266,20 @@ def test_only_the_operands_of_one_command_have_to_fit(limited):
     assert_intact(pairs + large)
 
 
+@pytest.mark.parametrize("cap", [2 * MIB, "2MiB", 2.2e6])
+def test_a_cap_on_the_host(limited, cap):
+    manager = limited(2 * MIB, spill=cap)
+    pairs = fill_up(manager, 4)
+    with pytest.raises(mr.OutOfMemoryError, match="nothing more can spill"):
+        manager.empty(MIB, "uint8")
+    assert stats(manager).spilled_bytes == 2 * MIB
+    assert_intact(pairs)
+    del pairs[0]
+    for tensor, data in pairs * 2:  # one free place on the host is enough to swap
+        tensor[:8] = data[:8] = data[8]
+    assert_intact(pairs)
+
+
 def test_it_spills_when_the_driver_refuses(fresh, monkeypatch):
     manager, create = fresh(paths="plain", spill=True), driver.create_buffer
     pool = manager.allocator().pool
@@ -263,6 +295,19 @@ def test_it_spills_when_the_driver_refuses(fresh, monkeypatch):
         tensor[::2] = data[::2] = 3
     assert_intact(pairs)
     assert stats(manager).spilled_bytes >= 4 * MIB
+
+
+def test_exports_do_not_spill_until_they_end(limited):
+    manager = limited(2 * MIB, spill=True)
+    pairs = fill_up(manager, 3)
+    exported = pairs[0][0].to_pyopencl()
+    pairs += fill_up(manager, 3)
+    assert_same(exported.get(), pairs[0][1])
+    exported.set(pairs[1][1])
+    pairs[0][1][...] = pairs[1][1]
+    del exported
+    manager.empty(2 * MIB, "uint8")
+    assert_intact(pairs)
 
 
 def test_async_uploads_of_more_than_the_limit(limited):
@@ -292,6 +337,17 @@ def test_forms_of_a_limit(fresh, monkeypatch, limit, nbytes):
 def test_a_share_of_the_device(fresh):
     manager = fresh(limit="80%")
     assert manager.limit == manager.device.global_mem_size * 4 // 5
+
+
+@pytest.mark.parametrize(
+    "limit", ["lots", "2 GiBs", "-1", "101%", "1,5G", "0.8", 0.8, -1, True, float("nan"), [1]]
+)
+def test_a_limit_that_is_none(fresh, monkeypatch, limit):
+    with pytest.raises(mr.Error, match="limit"):
+        fresh(limit=limit)
+    monkeypatch.setenv("MEMRUNTIME_LIMIT", str(limit))
+    with pytest.raises(mr.ArgumentError, match="MEMRUNTIME_LIMIT"):
+        fresh()
 
 
 def test_the_default_manager_takes_its_limit_from_the_environment(monkeypatch):
