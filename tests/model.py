@@ -694,7 +694,8 @@ class Model:
             yield
         except mr.ExportError as error:
             error.__traceback__ = None  # on Python 3.12 it is in a cycle with this generator
-            assert view.store.foreign or any(e.store is view.store for e in self.exports)
+            is_out = view.store.foreign or any(e.store is view.store for e in self.exports)
+            assert is_out, "an export was refused for no reason"
 
     def _read_raw(self, export):
         raw, array = export.raw, export.array

@@ -1,10 +1,14 @@
 """Single elements, tensors like others, names, and answers that do not depend on what came before."""
 
+import re
+import traceback
+
 import numpy as np
 import pytest
 from oracle import TEXTURE, assert_same, random_bits
 
 import memruntime as mr
+from memruntime.allocators import traces
 
 
 @pytest.mark.parametrize("scope", ["global", TEXTURE])
@@ -128,3 +132,23 @@ def test_a_launcher_knows_its_largest_group(manager):
     assert out.item() == most <= manager.device.max_work_group_size
     with pytest.raises(mr.ArgumentError, match=str(most)):
         kernel(2 * most, out, local_size=2 * most)
+
+
+def test_no_private_exception_class_shows(fresh, tmp_path):
+    manager, trace = fresh(limit=1 << 20), tmp_path / "trace.csv"
+    trace.write_text("id,lower,upper,size\na,0,1,many\n")
+    source = "typedef struct { int a; int2 b; } S; kernel void k(global S *s) {}"
+    graph = mr.Graph().upload("x", 4).call(mr.resize, "x", "y", (2, 2)).download("y")
+    for mistake in (
+        lambda: manager.empty(1 << 20),
+        lambda: manager.compile("kernel void k() { nonsense }"),
+        lambda: manager.compile(source).k(1, manager.empty(1, [("a", "i4"), ("b", "i1")])),
+        lambda: graph.compile(manager),
+        lambda: traces.read_trace(trace),
+        lambda: manager.empty(4).reshape(3),
+    ):
+        with pytest.raises(mr.Error) as caught:
+            mistake()
+        assert type(caught.value).__name__ in mr.__all__
+        shown = "".join(traceback.format_exception(caught.value))
+        assert not re.search(r"^memruntime[\w.]*\._\w+", shown, re.MULTILINE)

@@ -185,7 +185,7 @@ WRONG_BYTES = "bytes differ|other texels"
         (break_lifetime, {}, "bytes differ|wrong memory is live|was released"),
         (break_moves, {"limit": LIMIT}, WRONG_BYTES),
         (break_spills, {"limit": LIMIT, "spill": True}, WRONG_BYTES),
-        (break_ordering, {}, WRONG_BYTES),
+        (break_ordering, {}, f"{WRONG_BYTES}|for no reason"),
     ],
 )
 def test_model_notices(sabotage, options, symptom, fresh, monkeypatch):
