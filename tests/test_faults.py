@@ -18,7 +18,7 @@ from oracle import TEXTURE, assert_same, random_bits, read_by_kernel, write_by_k
 import memruntime as mr
 from memruntime.device import discovery, driver
 from memruntime.host import workers
-from memruntime.transfer import images, link
+from memruntime.transfer import images, link, staging
 
 pytestmark = pytest.mark.usefixtures("quick_collections")
 
@@ -417,7 +417,7 @@ def wait_for_stragglers(manager):
 @pytest.mark.parametrize("paths", ["", "gpu,image_kernels=0"])
 @pytest.mark.parametrize(("scope", "channels"), [("global", 4), (TEXTURE, 4), (TEXTURE, 3)])
 def test_an_interrupt_leaves_the_callers_array_alone(fresh, monkeypatch, paths, scope, channels):
-    for module in (link, workers):
+    for module in (staging, workers):
         monkeypatch.setattr(module, "usable_threads", lambda: 3)
     manager = fresh(paths=f"{paths},large_bytes=65536,chunk_bytes=262144,pooled_bytes=65536")
     data = random_bits(np.random.default_rng(0), (256, 1000, channels), "uint8") & 0x7F

@@ -26,6 +26,7 @@ from memruntime.layout.dtypes import BYTE, Array
 from memruntime.storage.runtime import Runtime
 from memruntime.storage.shortage import host_array
 from memruntime.transfer import link
+from memruntime.transfer.staging import Move
 
 Triple = tuple[int, int, int]
 
@@ -165,7 +166,7 @@ class Link:
         finally:
             held.base.release(queue)
 
-    def _staged(self, queue: Any, data: Array, move: link.Move, inward: bool) -> None:
+    def _staged(self, queue: Any, data: Array, move: Move, inward: bool) -> None:
         def flushed(start: int, part: Array) -> list[cl.Event]:
             events = move(start, part)
             queue.flush()

@@ -92,69 +92,69 @@ class Binder:
                 raise ArgumentError(message) from error
             raise
 
-    def bind(self, blocks: list[Any], views: Sequence[View], detail: Any) -> Bound | None:
-        if self._runtime.debug or not detail[0]:
-            return None
-        handles, memories, alone, viewed = [], [], True, detail[1]
-        for view in views:
-            memory = view.storage.block or view.storage.replicas
-            if memory in memories:
-                if any(use.must_copy for use in self._uses(blocks, views, viewed)):
-                    return None
-                alone = False
-                break
-            memories.append(memory)
-        for at, block in enumerate(blocks):
-            handle = self._handle(block, views[at].layout, viewed[at], alone)
-            if handle is None:
+    def bind(
+        self,
+        blocks: list[Any],
+        views: Sequence[View],
+        detail: Any,
+        lacking: list[int] | None = None,
+    ) -> Bound | None:
+        """None if a view needs a stand-in. With `lacking`, which is told of it, all else is checked."""
+        grids, viewed, numbers, others = detail
+        kernels, whole = self._kernels, self._any_alignment
+        if lacking is None:
+            if self._runtime.debug or not grids:
                 return None
-            handles.append(handle)
-        shifts = self._any_alignment and [view.layout.offset for view in views]
-        return self._set(viewed, handles, shifts, detail)
-
-    def _handle(self, block: Any, layout: Layout, parameter: Parameter, alone: bool) -> Any:
-        """A view that is `alone` in its block, and at its start, can take the block's own buffer."""
-        if parameter.kind != POINTER:
-            shape = self._device.images.of(layout.form)
-            return image_in_place(block, layout, shape, self._larger_images)
-        if not layout.contiguous:
-            return None
-        if not layout.offset and (alone or self._any_alignment):
-            return block.slab.handle(block, 0, block.length)
-        if not self._any_alignment:
-            return block.slab.handle(block, layout.offset, layout.nbytes)
-        whole_items = parameter.item_bytes and not layout.offset % parameter.item_bytes
-        return (
-            block.slab.handle(block, 0, block.length) if whole_items and self._shifted() else None
-        )
-
-    def _set(
-        self, parameters: list[Parameter], handles: list[Any], offsets: Any, detail: Any
-    ) -> Bound:
-        """With `offsets`, a pointer's handle is of its whole block, and the kernel adds the rest."""
-        kernels, numbers = self._kernels, detail[2]
-        if offsets and (shifts := self._shifts(parameters, offsets)):
+            memories = []
+            for view in views:
+                memory = view.storage.block or view.storage.replicas
+                if memory in memories:
+                    if any(use.must_copy for use in self._uses(blocks, views, viewed)):
+                        return None
+                    break
+                memories.append(memory)
+            else:  # a view that is alone in its block, and at its start, can take the block's buffer
+                whole = True
+        if self._any_alignment and (shifts := self._shifts(viewed, views)):
             kernels, numbers = self._shifted() or kernels, numbers + shifts
-        kernel, refresh = kernels.borrow(), None
-        for at, handle in enumerate(handles):
-            kernel.set_arg(parameters[at].index, handle)
+        kernel, handles, at = kernels.borrow(), [], 0
+        for block in blocks:
+            layout, parameter = views[at].layout, viewed[at]
+            if parameter.kind != POINTER:
+                shape = self._device.images.of(layout.form)
+                handle = image_in_place(block, layout, shape, self._larger_images)
+            elif not layout.contiguous:
+                handle = None
+            elif whole and (not layout.offset or self._is_shifted(kernels, parameter, layout)):
+                handle = block.slab.handle(block, 0, block.length)
+            elif self._any_alignment:  # a part's sub-buffer would overlap the others' whole one
+                handle = None
+            else:
+                handle = block.slab.handle(block, layout.offset, layout.nbytes)
+            if handle is None:
+                kernels.idle.append(kernel)
+                if lacking is not None:
+                    lacking.append(at)
+                return None
+            kernel.set_arg(parameter.index, handle)
+            handles.append(handle)
+            at += 1  # noqa: SIM113 - it is faster
         for index, packed in numbers:
             driver.set_bytes(kernel, index, packed)
-        if detail[3]:
-            variables = [each for each in detail[3] if each[0].kind == SCALAR]
-            for parameter, value in detail[3]:
-                if parameter.kind != SCALAR:
-                    kernel.set_arg(parameter.index, value)
-            if variables:
-                (refresh := partial(_set_variables, kernel, variables))()
-        return kernels, kernel, detail[0], handles, refresh
+        return kernels, kernel, grids, handles, _set_others(kernel, others) if others else None
 
-    def _shifts(self, parameters: list[Parameter], offsets: list[int]) -> list[tuple[int, bytes]]:
+    def _is_shifted(self, kernels: KernelStock, parameter: Parameter, layout: Layout) -> bool:
+        size = parameter.item_bytes
+        return kernels is not self._kernels and bool(size) and not layout.offset % (size or 1)
+
+    def _shifts(
+        self, parameters: list[Parameter], views: Sequence[View]
+    ) -> list[tuple[int, bytes]]:
         """The further arguments of the shifted kernel; none if no pointer needs it."""
         items = {
-            parameter: offset // (parameter.item_bytes or 1)
-            for parameter, offset in zip(parameters, offsets, strict=True)
-            if offset and parameter.kind == POINTER
+            parameter: view.layout.offset // (parameter.item_bytes or 1)
+            for parameter, view in zip(parameters, views, strict=True)
+            if view.layout.offset and parameter.kind == POINTER
         }
         places = self._shift_places.items() if items else ()
         return [(place, _COUNT(items.get(parameter, 0))) for parameter, place in places]
@@ -191,18 +191,19 @@ class Binder:
             return driver.marker(self._device.queue)  # type: ignore[no-any-return]
         uses = self._uses(blocks, views, detail[1])
         with contextlib.ExitStack() as stack:
+            for use in uses:
+                if use.must_copy:
+                    self._stand_in(use, stack)
+            each = [use for use in uses for _ in use.parameters]
+            detail = detail[0], [one for use in uses for one in use.parameters], *detail[2:]
             # An allocation can move a block to where an image can no longer lie over it.
-            while use := next((u for u in uses if u.must_copy or not self._handle_of(u)), None):
-                self._stand_in(use, stack)
-            parameters = [parameter for use in uses for parameter in use.parameters]
-            handles = [self._handle_of(use) for use in uses for _ in use.parameters]
-            offsets = self._any_alignment and [
-                u.shown[1].offset for u in uses for _ in u.parameters
-            ]
+            lacking: list[int] = []
+            while not (bound := self._bind_shown(each, detail, lacking)):
+                self._stand_in(each[lacking.pop()], stack)
             try:
-                event = enqueue(self._device.queue, self._set(parameters, handles, offsets, detail))
+                event = enqueue(self._device.queue, bound)
             finally:
-                handles.clear()  # they may not outlive a later handle that overlaps them
+                bound[3].clear()  # its handles may not outlive a later one that overlaps them
             for use in uses:
                 heap = use.view.storage.allocator
                 if use.written and heap.debugger and use.shown[0] in heap.debugger.sites:
@@ -211,8 +212,9 @@ class Binder:
                     self._copy(use, use.block, use.view.layout, *use.shown)
         return event
 
-    def _handle_of(self, use: _Use) -> Any:
-        return self._handle(*use.shown, use.parameters[0], False)
+    def _bind_shown(self, uses: list[_Use], detail: Any, lacking: list[int]) -> Bound | None:
+        views = [View(None, use.shown[1]) for use in uses]
+        return self.bind([use.shown[0] for use in uses], views, detail, lacking)
 
     def _stand_in(self, use: _Use, stack: contextlib.ExitStack) -> None:
         layout, heap = use.view.layout, use.view.storage.allocator
@@ -230,6 +232,16 @@ class Binder:
         misaligned = layout.contiguous and layout.offset % self._device.memory.alignment
         if misaligned and use.parameters[0].kind == POINTER and not self._any_alignment:
             traffic.realigned_bytes += to.nbytes
+
+
+def _set_others(kernel: Any, others: list[tuple[Parameter, Any]]) -> Callable[[], None] | None:
+    """The result sets the variables among them anew."""
+    for parameter, value in others:
+        if parameter.kind != SCALAR:
+            kernel.set_arg(parameter.index, value)
+    variables = [each for each in others if each[0].kind == SCALAR]
+    _set_variables(kernel, variables)
+    return partial(_set_variables, kernel, variables) if variables else None
 
 
 def _set_variables(kernel: Any, variables: list[tuple[Parameter, Any]]) -> None:

@@ -103,6 +103,7 @@ class HostPool:
     def __init__(self, device: Device, lock: threading.RLock, cap: int | None = None) -> None:
         self.pinned: Spans[Pinned] = Spans()
         self.cap = cap
+        self.ring: Array | None = None  # kept from one staged transfer to the next
         self._device = device
         self._lock = lock  # always taken before the pool's own, even from a finaliser
         self._budget = None if cap is None else Budget(cap, lock)
@@ -137,6 +138,7 @@ class HostPool:
         )
 
     def trim(self) -> None:
+        self.ring = None
         locked(self._lock, self._trim)
 
     def close(self) -> None:
@@ -160,7 +162,7 @@ class HostPool:
 
     def _retire(self) -> None:
         pool, self._pool, self._epoch = self._pool, None, object()
-        self.pinned = Spans()
+        self.pinned, self.ring = Spans(), None
         if pool is not None:
             self._retired.append(pool)
 

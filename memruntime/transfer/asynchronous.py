@@ -25,7 +25,7 @@ from memruntime.errors import OutOfMemoryError
 from memruntime.host import arrays, in_flight
 from memruntime.host.arrays import as_source, as_target, span_of
 from memruntime.host.background import Background
-from memruntime.host.workers import pieces
+from memruntime.host.workers import pieces, usable_threads
 from memruntime.layout.dtypes import BYTE, Array, as_bytes
 from memruntime.layout.layout import layout_of
 from memruntime.locking import locked
@@ -39,6 +39,7 @@ from memruntime.transfer import copying, link
 from memruntime.transfer.actions import copy_blocks
 from memruntime.transfer.handle import Landing, Stage, Transfer
 from memruntime.transfer.rearranging import in_memory_order
+from memruntime.transfer.staging import chunk_and_threads, wait
 
 _MOST_STAGED = 8  # times the most scratch, for all the copies in flight
 _MOST_IN_FLIGHT = 64  # beyond these, nothing more is staged
@@ -125,7 +126,9 @@ class _Crossing:
             pooled = array.nbytes >= runtime.device.paths.pooled_bytes
             self.dense, self.gates = host_array(runtime, array.shape, view.layout.dtype, pooled), []
             self.stage.earlier, self.stage.staged_bytes = earlier, array.nbytes
-            chunk, self.threads = link.chunk_and_threads(runtime, array.nbytes)
+            chunk, self.threads = chunk_and_threads(
+                array.nbytes, runtime.device.paths.chunk_bytes, usable_threads()
+            )
             self.keys = pieces(array.shape, array.itemsize, chunk)
             self.stage.relay = None if inward else (array, self.dense)
 
@@ -233,10 +236,10 @@ class _Crossing:
 
         def wait_until_ready() -> None:
             stage.wait_for_earlier()
-            link.wait(list(arrivals[:1]))
+            wait(list(arrivals[:1]))
 
-        wait = wait_until_ready if arrivals or stage.earlier else None
-        stage.background = Background(step, list(range(len(keys))), self.threads, wait)
+        ready = wait_until_ready if arrivals or stage.earlier else None
+        stage.background = Background(step, list(range(len(keys))), self.threads, ready)
         stage.background.start()
 
     def _staging_buffer(self) -> View | None:

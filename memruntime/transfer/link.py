@@ -7,10 +7,6 @@ are parts of commands, so the lock is held.
 from __future__ import annotations
 
 import contextlib
-import threading
-from collections import deque
-from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,19 +14,10 @@ import pyopencl as cl
 
 from memruntime.device import driver
 from memruntime.device.slabs import HostSlab
-from memruntime.host.workers import copy_host, pieces, share, usable_threads
+from memruntime.host.workers import copy_host
 from memruntime.layout.dtypes import BYTE, Array, as_bytes
-from memruntime.locking import locked
 from memruntime.storage.runtime import Runtime
-from memruntime.storage.shortage import host_array
-
-# Enqueues, without blocking, the transfer of some host bytes that start so far into the whole.
-Move = Callable[[int, Array], list[cl.Event]]
-
-Part = tuple[int, Array]
-
-_DRIVER_THREADS = 3
-_SHARED_CHUNKS = 8
+from memruntime.transfer.staging import Move, parts_of, staged, wait
 
 
 def exchange(runtime: Runtime, block: Any, offset: int, array: Array, inward: bool) -> None:
@@ -60,22 +47,8 @@ def exchange(runtime: Runtime, block: Any, offset: int, array: Array, inward: bo
         def move(at: int, data: Array) -> list[cl.Event]:
             return [enqueue(queue, buffer, data, base + at, None, False)]
 
-        own = _drivers_share(runtime, array.nbytes) if contiguous and not inward else 0
-        array = as_bytes(array) if contiguous else array
-        if own:
-            rest = partial(enqueue, queue, buffer, array[-own:], base + array.size - own)
-            in_parts(runtime, array[:-own], move, inward, meanwhile=rest)
-        else:
-            in_parts(runtime, array, move, inward)
+        in_parts(runtime, as_bytes(array) if contiguous else array, move, inward, stage=True)
     slab.after = []
-
-
-def _drivers_share(runtime: Runtime, nbytes: int) -> int:
-    """The driver downloads several times as fast as one of our threads, and needs no waking."""
-    if nbytes > _SHARED_CHUNKS * runtime.device.paths.chunk_bytes:
-        return 0
-    threads = chunk_and_threads(runtime, nbytes)[1]
-    return nbytes * _DRIVER_THREADS // (_DRIVER_THREADS + max(1, threads - 1))
 
 
 def _large_shared(
@@ -114,20 +87,16 @@ def in_parts(
     move: Move,
     inward: bool,
     limit: int | None = None,
-    meanwhile: Callable[[], object] | None = None,
+    stage: bool = False,
 ) -> None:
-    """Hand `array` to `move` in parts: whole rows if it is 2D.
-
-    With a `limit` on their bytes, they share something, so only one thread is in `move` at a time.
-    This thread calls `meanwhile` once the others are at work.
-    """
+    """Hand `array` to `move` in parts: whole rows if it is 2D, of at most `limit` bytes."""
     events: list[cl.Event] = []  # dropping one would also wait, but with the GIL held
     try:
-        if array.flags.c_contiguous and not (meanwhile or wants_pinning(runtime, array)):
-            for at, part in _split(array, limit or array.nbytes):
-                events += move(at, as_bytes(part))
-        else:
-            _staged(runtime, array, move, inward, limit, meanwhile, events)
+        if stage or not array.flags.c_contiguous or wants_pinning(runtime, array):
+            staged(runtime, array, move, inward, limit)
+            return
+        for at, _, key in parts_of(array.shape, array.dtype, limit or array.nbytes, True):
+            events += move(at, as_bytes(array[key]))
         wait(events)
     except BaseException:  # a command whose event was lost must not touch the array later
         with contextlib.suppress(cl.Error):
@@ -136,99 +105,7 @@ def in_parts(
 
 
 def wants_pinning(runtime: Runtime, array: Array) -> bool:
-    paths = runtime.device.paths
-    if array.nbytes < paths.chunk_bytes or not paths.pinned_staging:
+    paths, spill = runtime.device.paths, runtime.spill
+    if 2 * array.nbytes < 3 * paths.chunk_bytes or not paths.pinned_staging:
         return False  # for less, the driver's own staging wins
-    return not any(pool.is_pinned(array) for pool in runtime.host_pools())
-
-
-def chunk_and_threads(runtime: Runtime, nbytes: int) -> tuple[int, int]:
-    """Each thread costs its waking, and each part a few hand-overs of the GIL."""
-    most = runtime.device.paths.chunk_bytes
-    chunks = nbytes // most
-    threads = min(usable_threads(), max(4, min(2 * chunks, 7 + chunks // 3))) if chunks else 1
-    return min(most, max(most // 8, -(-nbytes // threads))), threads
-
-
-def _staged(
-    runtime: Runtime,
-    array: Array,
-    move: Move,
-    inward: bool,
-    limit: int | None,
-    meanwhile: Callable[[], object] | None,
-    events: list[cl.Event],
-) -> None:
-    """Through a ring of two slots a thread: some are on their way while others are being copied."""
-    chunk, threads = chunk_and_threads(runtime, array.nbytes + bool(meanwhile) * array.nbytes // 2)
-    chunk = min(chunk, -(-array.nbytes // max(1, threads - 1))) if meanwhile else chunk
-    parts = _split(array, min(chunk, limit or chunk))
-    threads, queue = min(threads, len(parts) + bool(meanwhile)), runtime.device.queue
-    shape = min(2 * threads, len(parts)), max(part.nbytes for _, part in parts)
-    slots = host_array(
-        runtime, shape, BYTE, shape[0] * shape[1] >= runtime.device.paths.pooled_bytes
-    )
-    if limit or runtime.device.paths.serial_enqueues:
-        move = partial(locked, threading.RLock(), move)
-    ring: deque[tuple[list[cl.Event], Array, Array]] = deque()
-    unsent = deque(parts)
-
-    def send(slot: Array, at: int, part: Array) -> None:
-        events.extend(sent := move(at, slot[: part.nbytes]))
-        ring.append((sent, slot, part))
-
-    def upload(lane: int, drawn: Iterator[Part]) -> None:
-        for at, part in drawn:
-            sent, slot, _ = ring.popleft()
-            wait(sent)
-            np.ndarray(part.shape, part.dtype, slot)[...] = part
-            send(slot, at, part)
-            queue.flush()
-
-    def download(lane: int, unused: Iterator[Part]) -> None:
-        """A thread that finds the ring empty can go: whoever adds to it looks again."""
-        try:
-            if meanwhile and not lane:
-                meanwhile()
-            while arriving := _first_of(ring):
-                sent, slot, part = arriving
-                wait(sent)
-                part[...] = np.ndarray(part.shape, part.dtype, slot)
-                if following := _first_of(unsent):
-                    send(slot, *following)
-                    queue.flush()
-        except BaseException:  # so that the others stop too
-            unsent.clear()
-            raise
-
-    if inward:
-        ring.extend(([], slot, slot) for slot in slots)
-        share(upload, parts, threads)
-        return
-    for slot in slots:
-        send(slot, *unsent.popleft())
-    queue.flush()
-    share(download, parts, threads)
-
-
-def _first_of(items: deque[Any]) -> Any:
-    try:
-        return items.popleft()
-    except IndexError:
-        return None
-
-
-def _split(array: Array, limit: int) -> list[Part]:
-    if array.ndim == 2 and array.dtype == BYTE and array.flags.c_contiguous:
-        limit = max(limit, array.shape[1])  # the rows of an image stay whole
-    parts, at = [], 0
-    for key in pieces(array.shape, array.itemsize, limit):
-        part = array[key]
-        parts.append((at, part))
-        at += part.nbytes
-    return parts
-
-
-def wait(events: list[Any]) -> None:
-    for event in reversed(events):
-        event.wait()
+    return not (runtime.host.is_pinned(array) or (spill and spill.pool.is_pinned(array)))
