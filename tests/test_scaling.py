@@ -31,6 +31,14 @@ def adoptions_with_queues(manager, count):
     held.fill(0)
 
 
+def exports_on_short_lived_queues(manager, count):
+    held = manager.zeros(32).to_pyopencl()
+    tensor = manager.adopt(held)
+    for _ in range(count):
+        with tensor.handle(cl.CommandQueue(manager.context)):
+            pass
+
+
 def chained_concats(manager, count):
     graph = mr.Graph().upload(0, (32,))
     for i in range(count):
@@ -83,7 +91,7 @@ def lines_run(job, *arguments):
 @pytest.mark.parametrize(
     "job",
     [
-        *(exports, stand_ins, adoptions_with_queues),
+        *(exports, stand_ins, adoptions_with_queues, exports_on_short_lived_queues),
         *(chained_concats, tiles_and_whole, samples, transfers, spills),
     ],
 )
