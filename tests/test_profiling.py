@@ -36,7 +36,7 @@ def folder(tmp_path, monkeypatch):
     (tmp_path / "site-packages").mkdir()
     (tmp_path / "site-packages" / "library.py").write_text(LIBRARY)
     path = Path(mr.__file__).parent.parent, tmp_path / "site-packages"
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, path)))
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, path)), prepend=os.pathsep)
     monkeypatch.delenv("MEMRUNTIME_DEBUG", raising=False)
     monkeypatch.chdir(tmp_path)
 

@@ -5,11 +5,8 @@ import py_compile
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
 
 import pytest
-
-import memruntime
 
 PROGRAM = """\
 import atexit, pickle, sys
@@ -45,7 +42,7 @@ def test_a_program_cannot_tell_it_from_python(tmp_path, target, ending):
     py_compile.compile(str(tmp_path / "app/__main__.py"), str(tmp_path / "compiled.pyc"))
     with zipfile.ZipFile(tmp_path / "app.zip", "w") as archive:
         archive.writestr("__main__.py", PROGRAM)
-    env = os.environ | {"PYTHONPATH": str(Path(memruntime.__file__).parent.parent)}
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
 
     def outcome(*runner):
         command = [sys.executable, *runner, *target.split(), ending, "--flag"]

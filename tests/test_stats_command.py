@@ -55,7 +55,7 @@ def python(request):
     """Runs a real process, with the real standard streams."""
 
     def call(*arguments, **env):
-        env = {**os.environ, "PYTHONPATH": str(request.config.rootpath), **env}
+        env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **env}
         return subprocess.run([sys.executable, *arguments], env=env, capture_output=True, text=True)
 
     return call

@@ -16,6 +16,7 @@ from memruntime.device import driver
 from memruntime.device.kernels import Builtins, KernelStock, enqueue, source_beside
 from memruntime.device.paths import Paths
 from memruntime.errors import BuildError
+from memruntime.host.limits import compiler_has_room
 from memruntime.layout.dtypes import BYTE, Array
 
 SOURCE = source_beside(__file__)
@@ -37,7 +38,7 @@ class Streamer:
         if self._kernels is None:
             self._unpaid -= nbytes
             try:
-                if self._unpaid < 0:
+                if self._unpaid < 0 and compiler_has_room():
                     self._kernels = self._builtins.get(SOURCE, "stream", f"-DRUN={_RUN}")
             except BuildError:  # plain copies must work without a compiler
                 self.from_bytes = float("inf")

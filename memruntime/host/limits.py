@@ -6,12 +6,14 @@ import contextlib
 import ctypes
 import functools
 import math
+import mmap
 import os
 import re
 import time
 from pathlib import Path, PurePosixPath
 
 _PROC = Path("/proc")
+_COMPILER_BYTES = 512 << 20
 
 
 def usable_cores() -> int:
@@ -28,6 +30,15 @@ def return_freed_memory() -> None:
     """glibc keeps what a CPU driver frees, in pieces of up to 32 MiB."""
     with contextlib.suppress(AttributeError, OSError, TypeError):  # another C library
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def compiler_has_room() -> bool:
+    """PoCL hangs if it runs out of memory in a build, so one that is only for speed asks first."""
+    try:
+        mmap.mmap(-1, _COMPILER_BYTES).close()
+    except OSError:
+        return False
+    return True
 
 
 def available_memory() -> int:

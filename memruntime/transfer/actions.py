@@ -18,6 +18,7 @@ from memruntime.device.images import Rect
 from memruntime.device.slabs import HostSlab
 from memruntime.errors import OutOfMemoryError
 from memruntime.host.arrays import as_raw, assign
+from memruntime.host.limits import compiler_has_room
 from memruntime.host.workers import copy_host, pieces
 from memruntime.layout.dtypes import BYTE, Array, as_bytes
 from memruntime.layout.layout import Layout, layout_of
@@ -222,7 +223,8 @@ def _copy_from_peer(blocks: list[Any], views: Sequence[View], detail: Any) -> No
 
 def _takes_every_core(device: Device, layout: Layout) -> bool:
     """A CPU driver's own fill runs on one."""
-    return layout.nbytes >= device.streamer.from_bytes and device.streamer.takes(layout.nbytes)
+    streamer, nbytes = device.streamer, layout.nbytes
+    return nbytes >= streamer.from_bytes and streamer.takes(nbytes) and compiler_has_room()
 
 
 def _fill(blocks: list[Any], views: Sequence[View], pattern: bytes) -> None:

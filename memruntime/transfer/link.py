@@ -40,7 +40,7 @@ def exchange(runtime: Runtime, block: Any, offset: int, array: Array, inward: bo
     enqueue = driver.write_buffer if inward else driver.read_buffer
     if paths.mapped_buffers and array.nbytes > paths.small_bytes and not slab.foreign:
         _by_mapping(runtime, buffer, base, array, inward)
-    elif contiguous and not wants_pinning(runtime, array):
+    elif contiguous and not wants_pinning(runtime, array, inward):
         enqueue(queue, buffer, as_bytes(array), base)
     else:
 
@@ -92,7 +92,7 @@ def in_parts(
     """Hand `array` to `move` in parts: whole rows if it is 2D, of at most `limit` bytes."""
     events: list[cl.Event] = []  # dropping one would also wait, but with the GIL held
     try:
-        if stage or not array.flags.c_contiguous or wants_pinning(runtime, array):
+        if stage or not array.flags.c_contiguous or wants_pinning(runtime, array, inward):
             staged(runtime, array, move, inward, limit)
             return
         for at, _, key in parts_of(array.shape, array.dtype, limit or array.nbytes, True):
@@ -104,8 +104,8 @@ def in_parts(
         raise
 
 
-def wants_pinning(runtime: Runtime, array: Array) -> bool:
+def wants_pinning(runtime: Runtime, array: Array, inward: bool = True) -> bool:
     paths, spill = runtime.device.paths, runtime.spill
-    if 2 * array.nbytes < 3 * paths.chunk_bytes or not paths.pinned_staging:
+    if array.nbytes < (1.5 if inward else 3) * paths.chunk_bytes or not paths.pinned_staging:
         return False  # for less, the driver's own staging wins
     return not (runtime.host.is_pinned(array) or (spill and spill.pool.is_pinned(array)))
