@@ -364,6 +364,7 @@ def test_other_overlaps_are_refused_and_near_misses_are_not(manager, tmp_path):
         ({"dtype": "float32"}, "returned int32"),
         ({"halo": -1}, "too small"),
         ({"halo": 1.5}, "integers"),
+        ({"halo": {0: 2, 1: 2}}, "give a tuple"),
         ({"halo": (1,)}, "one for each axis"),
         ({"tile": (0, 1)}, "too small"),
         ({"scope": "local"}, "unknown scope"),

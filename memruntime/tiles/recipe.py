@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,6 +67,8 @@ def has_channels(shape: Shape, scope: str) -> bool:
 
 
 def _for_each_axis(value: Any, name: str, least: int, shape: Shape) -> Shape:
+    if isinstance(value, Mapping | Set):  # whose keys would pass for lengths
+        raise ArgumentTypeError(f"{name} cannot be a {type(value).__name__}; give a tuple")
     numbers = integers(value, name)
     if min(numbers, default=least) < least:
         raise ArgumentError(f"{name}={value!r} is too small; give {least} or more on each axis")

@@ -102,10 +102,8 @@ class Sizer:
             if waste < _HIGH_COST:
                 axis = max(axes, key=lambda axis: self._cost(axis, tile[axis]))
             grown = (*tile[:axis], ladders[axis].pop(), *tile[axis + 1 :])
-            allowed = most if waste >= _HIGH_COST else wanted
-            if self._bytes(grown) <= max(allowed, self._bytes(tile)) and self._is_legal(
-                manager, grown
-            ):
+            allowed = max(most if waste >= _HIGH_COST else wanted, self._bytes(tile))
+            if self._bytes(grown) <= allowed and self._is_legal(manager, grown):
                 tile = grown
             else:
                 ladders[axis].clear()
