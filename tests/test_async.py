@@ -1,6 +1,7 @@
 """Copies that do not wait: they return at once, keep their order, and report their failures."""
 
 import gc
+import threading
 import weakref
 
 import numpy as np
@@ -101,9 +102,37 @@ def test_a_kernel_after_an_upload_does_not_wait(each_manager, blocked, host):
     assert_same(transfers[-1].wait().astype("uint32"), data + 1)
 
 
+@pytest.mark.parametrize("paths", ["gpu", "gpu,eager", "amd", "mobile"])
+@pytest.mark.parametrize("host", HOSTS)
+def test_an_upload_follows_a_download_on_a_driver_that_reads_at_once(
+    fresh, monkeypatch, paths, host
+):
+    """NVIDIA copies memory that is not page-locked when the command is enqueued."""
+    manager, data, write = fresh(paths=paths), noise(), driver.write_buffer
+
+    def hasty(queue, buffer, array, *rest):
+        locked = isinstance(array, np.ndarray) and manager._runtime.host.is_pinned(array)
+        return write(queue, buffer, array if locked else bytes(array), *rest)
+
+    monkeypatch.setattr(driver, "write_buffer", hasty)
+    between = HOSTS[host](manager, ~data)
+    first, second = manager.asarray(data), manager.zeros(SHAPE, "uint32")
+    gate = cl.UserEvent(manager.context)
+    opener = threading.Timer(0.1, gate.set_status, [cl.command_execution_status.COMPLETE])
+    cl.enqueue_barrier(manager.queue, wait_for=[gate])
+    opener.start()
+    mr.copy_async(between, first.fill(5))
+    mr.copy_async(second, between)
+    opener.join()
+    assert_same(second, np.full_like(data, 5))
+
+
 @pytest.mark.parametrize("host", HOSTS)
 def test_a_kernel_after_a_chain_through_one_array_does_not_wait(each_manager, blocked, host):
     manager, data = each_manager, noise()
+    if manager.paths.early_reads and (host == "ordinary" or not manager.paths.pinned_staging):
+        pytest.skip("such a driver cannot be given the upload before the download is over")
+    mr.copy_async(HOSTS[host](manager, data), manager.asarray(data)).wait()  # fills the host pool
     add, between = manager.compile(KERNELS).add, HOSTS[host](manager, ~data)
     first, second, third = (manager.asarray(data) for _ in range(3))
     add(data.size, first, third)

@@ -130,8 +130,9 @@ def test_a_launcher_knows_its_largest_group(manager):
     most, out = kernel.max_work_group_size, manager.zeros(1, "int32")
     kernel(most, out, local_size=most)
     assert out.item() == most <= manager.device.max_work_group_size
+    beyond = 2 * manager.device.max_work_group_size  # NVIDIA allows more than it says
     with pytest.raises(mr.ArgumentError, match=str(most)):
-        kernel(2 * most, out, local_size=2 * most)
+        kernel(beyond, out, local_size=beyond)
 
 
 def test_no_private_exception_class_shows(fresh, tmp_path):

@@ -131,7 +131,7 @@ def test_api_page_has_every_public_name(manager):
 
 def test_every_parameter_of_a_manager_and_a_launch_is_named(manager):
     members = [each for name, each in vars(mr.MemoryManager).items() if name[0] != "_"]
-    launch = manager.compile("kernel void k() {}").k
+    launch = manager.compile("kernel void k(int unused) {}").k
     functions = mr.MemoryManager, launch, mr.copy_async, *filter(inspect.isfunction, members)
     names = {name for each in functions for name in inspect.signature(each).parameters}
     assert names - {"self"} - quoted_words(*PAGES) == set()

@@ -6,6 +6,7 @@ import mmap
 import os
 import sys
 import threading
+import time
 import weakref
 
 import isolated
@@ -343,7 +344,11 @@ def test_eight_threads_share_a_manager_and_a_kernel(any_manager, eager_switching
 
     on_eight_threads(work)
     common.storage.release()
-    gc.collect()
+    for _ in range(100):  # a collection does nothing while a copying thread is in one
+        gc.collect()
+        if live_blocks(any_manager) == before:
+            break
+        time.sleep(0.05)
     assert live_blocks(any_manager) == before
 
 

@@ -134,7 +134,14 @@ def break_coherence(monkeypatch):
 
 def break_merging(monkeypatch):
     """A freed block no longer joins its neighbours."""
+    step = model.Model.step
+
+    def checked(self, name):  # at once, before the broken books can do other harm
+        step(self, name)
+        step(self, "check_books")
+
     monkeypatch.setattr(SlabSet, "merge", SlabSet.open)
+    monkeypatch.setattr(model.Model, "step", checked)
 
 
 def break_lifetime(monkeypatch):
@@ -182,7 +189,7 @@ WRONG_BYTES = "bytes differ|other texels"
     [
         (break_coherence, {}, WRONG_BYTES),
         (break_merging, {}, "merged gaps"),
-        (break_lifetime, {}, "bytes differ|wrong memory is live|was released"),
+        (break_lifetime, {}, f"{WRONG_BYTES}|wrong memory is live|was released"),
         (break_moves, {"limit": LIMIT}, WRONG_BYTES),
         (break_spills, {"limit": LIMIT, "spill": True}, WRONG_BYTES),
         (break_ordering, {}, f"{WRONG_BYTES}|for no reason"),

@@ -85,8 +85,8 @@ def test_textures_of_one_memory_are_run_tracked_too(manager, monkeypatch):
 def test_a_write_that_lands_in_another_tensor_is_found(monkeypatch):
     small, empty, draw = [], mr.MemoryManager.empty, Kernels.draw
 
-    def remember(manager, shape, *rest):
-        made = empty(manager, shape, *rest)
+    def remember(manager, shape, *rest, **named):
+        made = empty(manager, shape, *rest, **named)
         small.extend([made] * (made.shape == (512,)))
         return made
 

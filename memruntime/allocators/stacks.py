@@ -119,6 +119,8 @@ def _whose(file: str, module: object) -> tuple[int, str]:
         if file.startswith("<frozen "):
             return _PYTHON, file
         return (_USER, _cell(file)) if module == "__main__" else (_PLUMBING, file)
+    if isinstance(module, str) and module.partition(".")[0] in ("pyopencl", "pytools"):
+        return _PLUMBING, file[max(file.rfind(module.partition(".")[0] + os.sep), 0) :]
     return _whose_file(file)
 
 
@@ -127,8 +129,7 @@ def _whose_file(file: str) -> tuple[int, str]:
     if file.startswith(_PACKAGE):
         return _OURS, file
     if installed := _INSTALLED.match(file):
-        name = file[installed.end() :]
-        return _PLUMBING if name.startswith(("pyopencl", "pytools")) else _LIBRARY, name
+        return _LIBRARY, file[installed.end() :]
     for rank, folder in _folders():
         if file.startswith(folder):
             return rank, file[len(folder) :]

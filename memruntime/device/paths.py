@@ -38,6 +38,7 @@ class Paths:
     short_offsets: bool  # image copies far into a buffer go through another one
     lone_sub_buffers: bool  # no two may overlap: NVIDIA crashes when one of them is released
     host_frees_sub_buffers: bool  # the driver aborts if its own thread makes the last release
+    early_reads: bool  # an upload may read memory that is not page-locked as soon as it is enqueued
     serial_enqueues: bool  # PoCL 3 crashes if two threads enqueue on one buffer at once
     image_pitch_texels: int  # an aliased image's width is a multiple of this; 0 with no aliasing
     image_base_texels: int  # and its offset of this
@@ -57,7 +58,7 @@ _PRESETS = {
     "eager": "small_bytes=0,pooled_bytes=64,large_bytes=256,chunk_bytes=512,band_bytes=512,"
     "stream_bytes=2048,stream_after_bytes=0",
     "integrated": "mapped_buffers=1,mapped_images=0,streamed_copies=0,pinned_staging=0,"
-    "side_queues=0,image_kernels=0,gpu_kernels=1,short_offsets=1,shared_images=0",
+    "side_queues=0,image_kernels=0,gpu_kernels=1,short_offsets=1,shared_images=0,early_reads=1",
     "mobile": "integrated,shared_memory=0",
     "intel-gpu": "mobile,mapped_buffers=0,side_queues=1,image_kernels=1",
     "amd": "intel-gpu,pinned_staging=1,pin_by_mapping=1",
@@ -137,6 +138,7 @@ def _best(device: cl.Device, off: set[str]) -> Paths:
         short_offsets=not cpu,
         lone_sub_buffers=not (cpu or may_alias or shared),
         host_frees_sub_buffers=pocl,
+        early_reads=not cpu,
         serial_enqueues=not nvidia,
         image_pitch_texels=pitch,
         image_base_texels=base or 1,

@@ -115,22 +115,31 @@ class _Crossing:
         # The driver can wait for its own commands, but not for a thread or another context.
         direct = all(each.background is None and each.runtime is runtime for each in earlier)
         direct = direct and array.flags.c_contiguous and array.dtype == view.layout.dtype
+        direct = direct and not (inward and earlier and self._is_read_early(array))
         self.staged = not direct or (link.wants_pinning(runtime, array) and self._may_stage())
         self.dense, self.gates = array, [event for each in earlier for event in each.events[-1:]]
         self.keys: list[Any] = [(...,)]
         self.threads = 1
         relay = earlier[0].relay if inward and len(earlier) == 1 else None
-        if relay and earlier[0].runtime is runtime and _is_same(relay[0], array):
+        if relay and earlier[0].runtime is runtime and self._may_relay(*relay):
             self.staged, self.dense = False, relay[1]  # so no kernel waits for the host's copy
         elif self.staged:
-            pooled = array.nbytes >= runtime.device.paths.pooled_bytes
+            paths = runtime.device.paths  # a download's may be relayed, if it is pinned
+            pooled = array.nbytes >= paths.pooled_bytes or (paths.pinned_staging and not inward)
             self.dense, self.gates = host_array(runtime, array.shape, view.layout.dtype, pooled), []
             self.stage.earlier, self.stage.staged_bytes = earlier, array.nbytes
             chunk, self.threads = chunk_and_threads(
-                array.nbytes, runtime.device.paths.chunk_bytes, usable_threads()
+                array.nbytes, paths.chunk_bytes, usable_threads()
             )
             self.keys = pieces(array.shape, array.itemsize, chunk)
             self.stage.relay = None if inward else (array, self.dense)
+
+    def _is_read_early(self, array: Array) -> bool:
+        return self.runtime.device.paths.early_reads and not self.runtime.host.is_pinned(array)
+
+    def _may_relay(self, downloaded: Array, staged: Array) -> bool:
+        same = downloaded.__array_interface__ == self.array.__array_interface__
+        return same and not self._is_read_early(staged)
 
     def begin(self, overlap: bool) -> None:
         runtime, stage, paths = self.runtime, self.stage, self.runtime.device.paths
@@ -261,10 +270,6 @@ class _Crossing:
         staged = sum(stage.staged_bytes for stage in self.runtime.transfers.copy())
         most: int = _MOST_STAGED * self.view.storage.allocator.most_scratch
         return staged + self.array.nbytes <= most
-
-
-def _is_same(first: Array, second: Array) -> bool:
-    return first.__array_interface__ == second.__array_interface__
 
 
 def _unstage(stage: Stage, join: Callable[[], None], view: View, staging: View) -> None:
