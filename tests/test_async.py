@@ -132,10 +132,10 @@ def test_a_kernel_after_a_chain_through_one_array_does_not_wait(each_manager, bl
     manager, data = each_manager, noise()
     if manager.paths.early_reads and (host == "ordinary" or not manager.paths.pinned_staging):
         pytest.skip("such a driver cannot be given the upload before the download is over")
-    mr.copy_async(HOSTS[host](manager, data), manager.asarray(data)).wait()  # fills the host pool
     add, between = manager.compile(KERNELS).add, HOSTS[host](manager, ~data)
     first, second, third = (manager.asarray(data) for _ in range(3))
     add(data.size, first, third)
+    mr.copy_async(second, mr.copy_async(between, second).wait()).wait()  # warms pools and kernels
     with blocked(manager.queue):
         add(data.size, first, third)
         mr.copy_async(between, first)

@@ -126,7 +126,7 @@ def test_a_misplaced_image_copy_is_caught(manager, cache, monkeypatch, towards, 
 
 
 def test_an_image_that_is_only_a_copy_of_its_memory_is_caught(manager, cache, monkeypatch):
-    def apart(rig, format, kind, extent, host=None, over=None, make=probes._image):
+    def apart(rig, format, kind, extent, host=None, over=None, pitch=0, make=probes._image):
         image = make(rig, format, kind, extent)
         if (data := host if over is None else rig.read(over)) is not None:
             rig.copy(image, data, origin=(0,) * len(extent), region=extent)

@@ -18,7 +18,7 @@ from memruntime.allocators.planner import plan
 from memruntime.capture.elision import is_private, note_uses
 from memruntime.capture.recording import CALL, TEMPORARY, Source, Step
 from memruntime.device.images import ImageShape
-from memruntime.device.slabs import image_alignment
+from memruntime.device.slabs import image_alignment, padded_row_bytes
 from memruntime.layout.layout import Layout
 from memruntime.layout.scopes import GLOBAL, TEXTURE
 from memruntime.layout.strides import dense_strides
@@ -57,6 +57,7 @@ class Place(NamedTuple):
     storage: Hashable  # a key of the plan's `needs`
     offset: int = 0
     row_bytes: int = 0  # its own, if it lies in the corner of an image that may be larger
+    pitch: int = 0  # of its rows, if those are padded so that an image can lie over them
 
 
 @dataclass(eq=False)
@@ -91,19 +92,43 @@ class Plan:
                 private.append(source)
             else:
                 buffers.append(source)
-        self._share_images(images)
+        unpadded = self._lay_out(private, buffers, images, {})
+        pitches = {source: pitch for source in images if (pitch := self._pitch(source))}
+        if pitches and self._lay_out(private, buffers, images, pitches) > unpadded:
+            self._lay_out(private, buffers, images, {})
+
+    def _lay_out(
+        self,
+        private: list[Source],
+        buffers: list[Source],
+        images: list[Source],
+        pitches: dict[Source, int],
+    ) -> int:
+        """The bytes that it takes. Images with `pitches` lie in the arena, if there can be one."""
+        self.needs, self.places = {}, {}
         self._share_buffers(private, exactly=True)
         # Buffers over an arena's ranges overlap, and only a whole Storage can spill.
-        may_overlap = heap.device.memory.sub_buffers.may_overlap
-        if not (may_overlap and runtime.spill is None and self._in_one_arena(buffers)):
+        possible = self._heap.device.memory.sub_buffers.may_overlap and not self._heap.runtime.spill
+        if not (possible and self._in_one_arena(buffers, pitches)):
             self._share_buffers(buffers, exactly=False)
+        self._share_images([source for source in images if source not in self.places])
+        return sum(need.nbytes for need in self.needs.values())
 
-    def _in_one_arena(self, sources: list[Source]) -> bool:
-        alignments = [self._alignment(source) for source in sources]
+    def _pitch(self, source: Source) -> int:
+        shape = image_of(source)
+        if shape is None or self._heap.runtime.debug or not self._is_only_whole(source):
+            return 0
+        return padded_row_bytes(self._heap.device.memory, shape)
+
+    def _in_one_arena(self, buffers: list[Source], pitches: dict[Source, int]) -> bool:
+        sources = [*buffers, *pitches]
+        alignments = [self._alignment(source, source in pitches) for source in sources]
+        sizes = [source.nbytes for source in buffers]
+        sizes += [pitch * source.texture.extent[1] for source, pitch in pitches.items()]  # type: ignore[union-attr]
         placed = plan(
             [self._lifetimes[source][0] for source in sources],
             [self._lifetimes[source][1] for source in sources],
-            [source.nbytes for source in sources],
+            sizes,
             alignment=alignments,
         )
         if placed.height > self._heap.device.max_allocation:
@@ -112,15 +137,17 @@ class Plan:
         request = Request(placed.height, placed.height, alignment=widest)
         self.needs[ARENA] = Need(request, placed.height, True)
         self.places.update(
-            (source, Place(ARENA, offset))
+            (source, Place(ARENA, offset, pitch=pitches.get(source, 0)))
             for source, offset in zip(sources, placed.offsets.tolist(), strict=True)
         )
         return True
 
-    def _alignment(self, source: Source) -> int:
+    def _alignment(self, source: Source, padded: bool) -> int:
         device = self._heap.device
         shapes = (device.images.of(layout.form) for _, layout, how in source.uses if how & AS_IMAGE)
-        return max([device.memory.alignment, *(image_alignment(device.memory, s) for s in shapes)])
+        return max(
+            [device.memory.alignment, *(image_alignment(device.memory, s, padded) for s in shapes)]
+        )
 
     def _share_buffers(self, sources: list[Source], exactly: bool) -> None:
         heap = self._heap
@@ -169,11 +196,13 @@ class Plan:
 
     def _takes_larger(self, source: Source, shape: ImageShape) -> bool:
         """Whether it is only used whole, and only by kernels that made that promise."""
-        return shape.kind == TEXTURE and all(
-            layout == source.texture
-            and (how & ANY_LARGER or not how & AS_IMAGE)
-            and self._steps[time].command.action is not CALL
-            for time, layout, how in source.uses
+        promised = all(how & ANY_LARGER or not how & AS_IMAGE for _, _, how in source.uses)
+        return shape.kind == TEXTURE and promised and self._is_only_whole(source)
+
+    def _is_only_whole(self, source: Source) -> bool:
+        return all(
+            layout == source.texture and self._steps[time].command.action is not CALL
+            for time, layout, _ in source.uses
         )
 
 

@@ -150,6 +150,8 @@ class Replay:
             if source in plan.places:
                 place = plan.places[source]
                 storage = self._arena.storage(place.storage)
+                if place.pitch:
+                    layout = in_corner(layout, layout.nbytes // layout.extent[1], place.pitch)
                 layout = placed(layout.form, layout.offset + place.offset)
             views.append(view := source.heap.view(storage, layout))  # type: ignore[arg-type]
             if source in plan.places and place.row_bytes:

@@ -69,10 +69,15 @@ class ImageShape(NamedTuple):
 
 
 def create_image(
-    context: cl.Context, flags: int, shape: ImageShape, host: Any = None, over: Any = None
+    context: cl.Context,
+    flags: int,
+    shape: ImageShape,
+    host: Any = None,
+    over: Any = None,
+    pitch: int = 0,
 ) -> Any:
     format = shape.format
-    return plain_image(context, flags, format.order, format.type, shape[1:3], host, over)
+    return plain_image(context, flags, format.order, format.type, shape[1:3], host, over, pitch)
 
 
 def plain_image(
@@ -83,13 +88,14 @@ def plain_image(
     kind_and_extent: tuple[str, tuple[int, ...]],
     host: Any = None,
     over: Any = None,
+    pitch: int = 0,
 ) -> Any:
     kind, extent = kind_and_extent
     description: Any = cl.ImageDescriptor()
     description.image_type = TYPES[kind]
     description.shape = extent[:2] if kind == LAYERS else extent
     description.array_size = extent[2] if kind == LAYERS else 0
-    description.pitches = 0, 0
+    description.pitches = pitch, 0
     description.buffer = over
     format = cl.ImageFormat(order, type)
     return driver.create_image(context, flags, format, desc=description, hostbuf=host)

@@ -83,22 +83,25 @@ def shares_images(rig: Rig) -> bool:
 
 def aliases_images(rig: Rig, pitch_texels: int, base_texels: int) -> bool:
     """Whether an image over a sub-buffer is that memory, wherever the device allows one."""
-    for texel_bytes, format in _BY_TEXEL_BYTES.items():
-        extent = pitch_texels, 3
-        length = prod(extent) * texel_bytes
+    widths = pitch_texels, -(-pitch_texels // 2)  # the second has padded rows
+    for (texel_bytes, format), width in itertools.product(_BY_TEXEL_BYTES.items(), widths):
+        extent, pitch = (width, 3), pitch_texels * texel_bytes
+        length, row = 3 * pitch, width * texel_bytes
         unit = lcm(_alignment(rig), base_texels * texel_bytes)
         starts = unit, (2 + length // unit) * unit
         parent = rig.buffer(np.zeros(_ROOM * (starts[1] + length), np.uint8))
         ranges = [parent.get_sub_region(start, length) for start in starts]
-        source, target = (_image(rig, format, _FLAT, extent, over=each) for each in ranges)
+        source, target = (
+            _image(rig, format, _FLAT, extent, None, each, pitch * (row < pitch)) for each in ranges
+        )
         seen = rig.buffer(np.zeros((prod(extent), 4), np.float32))
         for expected in _rounds(parent.size):
             rig.copy(parent, expected)
-            texels = expected[starts[0] :][:length]
-            if (_read_image(rig, source, extent, texel_bytes) != texels).any():
+            texels, written = (expected[at:][:length].reshape(3, -1)[:, :row] for at in starts)
+            if (_read_image(rig, source, extent, texel_bytes) != texels.ravel()).any():
                 return False
             rig.run("TEXELS", extent, source, target, seen, b"u")
-            expected[starts[1] :][:length] = texels
+            written[...] = texels
             if (rig.read(parent) != expected).any():
                 return False
         del source, target  # OpenCL 1.2 does not promise that they retain their buffers
@@ -179,9 +182,10 @@ def _image(
     extent: tuple[int, ...],
     host: Array | None = None,
     over: cl.Buffer | None = None,
+    pitch: int = 0,
 ) -> Any:
     description: Any = cl.ImageDescriptor()
-    description.image_type, description.pitches, description.buffer = kind, (0, 0), over
+    description.image_type, description.pitches, description.buffer = kind, (pitch, 0), over
     if kind == cl.mem_object_type.IMAGE2D_ARRAY:
         description.shape, description.array_size = extent[:2], extent[2]
     else:

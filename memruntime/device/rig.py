@@ -18,7 +18,7 @@ from memruntime.device.identity import driver_version, is_cpu, is_pocl
 from memruntime.errors import BuildError
 from memruntime.layout.dtypes import Array
 
-_VERSION = 1  # raise it with any change to a probe, so that old verdicts are not believed
+_VERSION = 2  # raise it with any change to a probe, so that old verdicts are not believed
 _NO_LINKER = (
     "PoCL needs the linker `ld` to run kernels; install it with `apt install binutils` or "
     "`dnf install binutils`"

@@ -174,29 +174,35 @@ class BufferSlab(DeviceSlab):
             )
         return maker.sub_buffers.create(self.buffer, start, nbytes)
 
-    def image_over(self, block: Block, offset: int, shape: ImageShape) -> Any:
-        """An image that is these very bytes, or None if the driver cannot make one here."""
+    def image_over(self, block: Block, offset: int, shape: ImageShape, pitch: int = 0) -> Any:
+        """An image that is these very bytes, or None if the driver cannot make one here.
+
+        Its rows are dense, or else `pitch` is their `padded_row_bytes`.
+        """
         self.after = None
         start, maker = block.offset + offset, self._maker
-        image = self._images.get((start, shape))
+        image = self._images.get((start, shape, pitch))
         if image is not None:
             return image
-        alignment = image_alignment(maker, shape)
+        alignment = image_alignment(maker, shape, bool(pitch))
         if self.foreign or not alignment or start % alignment:
             return None
         if self.host is not None and maker.paths.shared_images:
             image = create_image(maker.context, OVER_HOST, shape, self.host[start:][: shape.nbytes])
         elif self.host is None or self.host.ctypes.data % alignment == 0:
-            under = self.new_range(start, shape.nbytes)
-            image = create_image(maker.context, cl.mem_flags.READ_WRITE, shape, over=under)
+            under = self.new_range(start, pitch * shape.whole.height or shape.nbytes)
+            image = create_image(maker.context, cl.mem_flags.READ_WRITE, shape, None, under, pitch)
             image.under = under  # OpenCL 1.2 does not promise to retain it
             self.use_in_parts()  # or else a kernel could get it together with its parent
         else:
             return None
         if len(self._images) > min(4096, 64 + self.size // _BYTES_PER_IMAGE_KEPT):
             del self._images[next(iter(self._images))]
-        self._images[start, shape] = image
+        self._images[start, shape, pitch] = image
         return image
+
+    def padded_row_bytes(self, shape: ImageShape) -> int:
+        return padded_row_bytes(self._maker, shape)
 
     def discard(self) -> None:
         super().discard()
@@ -211,10 +217,10 @@ class BufferSlab(DeviceSlab):
     def _forget(self) -> None:
         self._blocks = Ranges()
         self._parts = Ranges() if self._maker.sub_buffers.may_overlap else self._blocks
-        self._images: dict[tuple[int, ImageShape], Any] = {}
+        self._images: dict[tuple[int, ImageShape, int], Any] = {}
 
 
-def image_alignment(maker: Maker, shape: ImageShape) -> int:
+def image_alignment(maker: Maker, shape: ImageShape, padded_rows: bool = False) -> int:
     """At which offsets in a slab such an image can be the slab's own bytes; 0 for none."""
     paths, format = maker.paths, shape.format
     if format.padded:
@@ -222,9 +228,19 @@ def image_alignment(maker: Maker, shape: ImageShape) -> int:
     if paths.shared_images:
         return _SHARED_IMAGE_ALIGNMENT
     pitch = paths.image_pitch_texels
-    if not pitch or len(shape.extent) > 2 or shape.extent[0] % pitch:
+    if not pitch or len(shape.extent) > 2 or (shape.extent[0] % pitch and not padded_rows):
         return 0
     return max(maker.alignment, paths.image_base_texels * format.texel_bytes)
+
+
+def padded_row_bytes(maker: Maker, shape: ImageShape) -> int:
+    """The least pitch with which an image can lie over a slab; 0 if it needs none or none helps."""
+    if shape.whole.height < 2 or image_alignment(maker, shape):
+        return 0
+    if not image_alignment(maker, shape, padded_rows=True):
+        return 0
+    unit = maker.paths.image_pitch_texels * shape.format.texel_bytes
+    return shape.row_bytes + -shape.row_bytes % unit
 
 
 def _nothing() -> None:

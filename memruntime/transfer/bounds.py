@@ -36,7 +36,14 @@ def image_in_place(block: Any, layout: Layout, shape: ImageShape, or_larger: boo
     """An image of exactly this texture view with no copy, or None. A larger one has it at 0, 0."""
     slab = block.slab
     if slab.image is None:
-        return slab.image_over(block, layout.offset, shape) if layout.contiguous else None
+        if layout.contiguous:
+            return slab.image_over(block, layout.offset, shape)
+        pitch, size = slab.padded_row_bytes(shape), layout.dtype.itemsize
+        rows = [(shape.whole.height, pitch, pitch), (shape.row_bytes // size, size, size)]
+        fits = pitch and layout.offset + shape.whole.height * pitch <= block.length
+        if fits and merged_axes(layout.shape, layout.strides, layout.strides) == rows:
+            return slab.image_over(block, layout.offset, shape, pitch)
+        return None
     if slab.image == shape and layout.contiguous and layout.offset == slab.start:
         return slab.handle
     rect = rect_of_texels(slab, layout, shape) if slab.image.kind == shape.kind else None
