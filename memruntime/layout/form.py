@@ -69,7 +69,7 @@ _alive: weakref.WeakValueDictionary[tuple[Any, ...], Form] = weakref.WeakValueDi
 @functools.lru_cache(maxsize=4096)
 def form_of(shape: Shape, strides: Shape, dtype: DType, scope: str, normalized: bool) -> Form:
     key = shape, strides, dtype, scope, normalized
-    return _alive.get(key) or _alive.setdefault(key, Form(*key))
+    return _alive.setdefault(key, Form(*key))
 
 
 def dense_form(shape: ShapeLike, dtype: DTypeLike, scope: str, normalized: bool) -> Form:
