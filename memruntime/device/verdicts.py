@@ -13,7 +13,6 @@ import zlib
 from collections.abc import Callable
 from pathlib import Path
 
-import platformdirs
 import pyopencl as cl
 
 _known: dict[bytes, bool] = {}
@@ -42,6 +41,8 @@ def remembered(
 
 def _file(question: bytes) -> Path | None:
     try:
+        import platformdirs  # it is slow to import
+
         folder = platformdirs.user_cache_path("memruntime", appauthor=False)
     except (OSError, RuntimeError):  # a user with no home
         return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,6 +21,13 @@ from memruntime.storage.storage import View
 from memruntime.transfer import copying
 
 _DLPACK_CPU, _DLPACK_OPENCL = (1, 0), (4, 0)
+_is_capsule, _capsule_pointer = (
+    ctypes.PYFUNCTYPE(result, ctypes.py_object, ctypes.c_char_p)((name, ctypes.pythonapi))
+    for name, result in (
+        ("PyCapsule_IsValid", ctypes.c_int),
+        ("PyCapsule_GetPointer", ctypes.c_void_p),
+    )
+)
 
 
 @contextlib.contextmanager
@@ -109,12 +117,9 @@ def to_dlpack(
 
 def _mark_as_copied(capsule: Any) -> None:
     """NumPy sets that flag only on a copy of its own, which would be a second one."""
-    import ctypes
-
-    name, api = b"dltensor_versioned", ctypes.PyDLL(None, handle=ctypes.pythonapi._handle)
-    if api.PyCapsule_IsValid(ctypes.py_object(capsule), name):
-        api.PyCapsule_GetPointer.restype = ctypes.c_void_p
-        tensor = api.PyCapsule_GetPointer(ctypes.py_object(capsule), name)
+    name = b"dltensor_versioned"
+    if _is_capsule(capsule, name):
+        tensor = _capsule_pointer(capsule, name)
         # DLManagedTensorVersioned: two 32-bit versions, a context and a deleter, then the flags.
         ctypes.c_uint64.from_address(tensor + 8 + 2 * ctypes.sizeof(ctypes.c_void_p)).value |= 2
 
