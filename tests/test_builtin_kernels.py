@@ -51,6 +51,10 @@ def test_a_kernel_finds_channel_c_in_block_c_over_4(manager):
     ],
 )
 def test_cast(each_manager, source, target, scale, bias):
+    if "float64" in (source, target) and not each_manager.device.double_fp_config:
+        with pytest.raises(mr.DTypeError, match="no float64"):
+            mr.cast(each_manager.zeros(3, source), target, scale, bias)
+        return
     rng = np.random.default_rng(2)
     for shape in [(1, 3), (2, 3), (7, 11, 3), (0, 3)]:
         data = random_values(rng, shape, source)

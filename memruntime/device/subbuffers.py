@@ -61,6 +61,8 @@ class SubBuffers:
 
     def __init__(self, paths: Paths) -> None:
         self.may_overlap = not paths.lone_sub_buffers
+        copies = paths.sub_buffer_image_copies or paths.shared_ranges or not paths.images
+        self.may_be_lent = self.may_overlap and copies  # to code that knows of none of this
         self._host_frees = paths.host_frees_sub_buffers
         self._last_references: deque[Any] = deque()
 

@@ -13,6 +13,7 @@ from memruntime.dropin import transfers, watching
 from memruntime.dropin.pool import Pool
 from memruntime.dropin.queues import Queue
 from memruntime.dropin.transfers import ImageCall, Link
+from memruntime.interop.hooks import keeping_under_maps
 from memruntime.interop.patches import Patches
 
 _driver: Any = cl._cl
@@ -50,6 +51,7 @@ def hook(installed: Installed) -> Patches:
             wrap(_driver, f"_enqueue_{name}_{kind}", partial(fast, installed, least, inward), True)
     wrap(cl.NannyEvent, "get_profiling_info", transfers.whole_profile)
     wrap(cl.Buffer, "__init__", partial(_filled_buffer, installed, least), True)
+    wrap(cl, "enqueue_map_buffer", keeping_under_maps)
     wrap(cl, "create_image", partial(_filled_image, installed, least))
     wrap(cl.MemoryObjectHolder, "flags", _flags_as_given)
     wrap(cl.MemoryObjectHolder, "get_info", _info_as_given)

@@ -33,10 +33,10 @@ if TYPE_CHECKING:
 
 
 def new_buffer(heap: Heap, nbytes: int) -> Any:
-    """For pyopencl's `allocator=`. Where sub-buffers may not overlap, the caller must get none."""
+    """For pyopencl's `allocator=`. Where sub-buffers have faults, the caller must get none."""
     if still_mapped:
         release_unmapped()
-    runtime, key = heap.runtime, _request(nbytes, heap.device.memory.sub_buffers.may_overlap)
+    runtime, key = heap.runtime, _request(nbytes, heap.device.memory.sub_buffers.may_be_lent)
     if runtime.recorders or runtime.stranded or heap.device.refusal:
         runtime.perform(bool)  # which refuses, or makes ready
     block: Any = heap.take(key)
@@ -51,10 +51,10 @@ def new_buffer(heap: Heap, nbytes: int) -> Any:
 
 
 @functools.lru_cache(maxsize=1024)
-def _request(nbytes: int, may_overlap: bool) -> Request:
+def _request(nbytes: int, as_part: bool) -> Request:
     hooks.hook_buffers()
     hooks.hook_arrays()
-    return Request(nbytes, nbytes, None, FIXED if may_overlap else WHOLE)
+    return Request(nbytes, nbytes, None, FIXED if as_part else WHOLE)
 
 
 def other_queue(heap: Heap, queue: Any) -> cl.CommandQueue | None:

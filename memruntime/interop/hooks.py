@@ -6,6 +6,7 @@ It is put in place when the first buffer is handed out, and not at import.
 from __future__ import annotations
 
 import functools
+import weakref
 from typing import Any
 
 import pyopencl as cl
@@ -26,6 +27,19 @@ def hook_buffers() -> None:
     wrap(cl.MemoryObject, "release", _releasing)
     wrap(cl.Buffer, "__getitem__", _slicing, innermost=True)
     wrap(cl.Buffer, "get_sub_region", _cutting, innermost=True)
+    wrap(cl, "enqueue_map_buffer", keeping_under_maps)
+
+
+def keeping_under_maps(inner: Any) -> Any:
+    """A mapped array keeps what hangs on its buffer. The map count would tell, but rusticl's is 0."""
+
+    def enqueue_map_buffer(queue: Any, buf: Any, *args: Any, **named: Any) -> Any:
+        result = inner(queue, buf, *args, **named)
+        if kept := list(getattr(buf, "__dict__", {}).values()):
+            weakref.finalize(result[0], kept.clear).atexit = False
+        return result
+
+    return enqueue_map_buffer
 
 
 def _releasing(inner: Any) -> Any:

@@ -22,7 +22,7 @@ from memruntime.tools.bench.workbench import Workbench
 
 _SCALE, _BIAS = 0.5, -3.0  # exact, however the device rounds
 _THUMBNAIL = 224, 224
-_FILTER_ERROR = 1 / 256  # GPUs weigh texels with 8 bits
+_FILTER_ERROR = 2 / 256  # samplers weigh texels with 8 bits, and some round to 8 too
 
 
 def _plain_call(
