@@ -16,6 +16,7 @@ SOURCES = {
     "a decoy": f"/* {PLAIN} */\n#define K k\n{PLAIN.replace('void k', 'void K')}",
     "by macro": "#define MAKE(T, name) kernel void name"
     f"(global T *out, global const T *a, T gain, constant T *b) {BODY}\nMAKE(float, k)",
+    "a table": "constant float one[] = {1, 1};" + PLAIN.replace("a[i]", "a[i] * one[i % 2]"),
     "const pointers": PLAIN.replace("*out", "*const restrict out"),
     "called by another": PLAIN
     + "kernel void other(global float *p, constant float *q) {k(p,p,1,q);}",
@@ -96,3 +97,33 @@ def test_overlap_is_still_refused(manager):
     blob = manager.zeros(100)
     with pytest.raises(mr.ArgumentError, match="overlaps"):
         manager.compile(PLAIN, any_alignment=True).k(8, blob[1:9], blob[2:10], 1, blob[50:58])
+
+
+def test_lines_keep_their_numbers(manager):
+    source = "kernel void k(global int *out) {\n\n*out = __LINE__; }"
+    out = manager.zeros(2, "int32")
+    manager.compile(source, any_alignment=True).k(1, out[1:])
+    assert_same(out, np.int32([0, 3]))
+
+
+def test_a_programs_variables_are_the_same_for_every_view(manager):
+    source = """
+        #ifdef __opencl_c_program_scope_global_variables
+        global
+        #else
+        constant
+        #endif
+        int count = 0;
+        kernel void k(global int *out) {
+            #ifdef __opencl_c_program_scope_global_variables
+            count++;
+            #endif
+            *out = count + 1;
+        }"""
+    options, results = "-cl-std=CL3.0" * manager.device.version.startswith("OpenCL 3"), []
+    for promise in False, True:
+        kernel = manager.compile(f"{source} // {promise}", options, any_alignment=promise).k
+        results.append(out := manager.zeros(3, "int32"))
+        for at in range(3):
+            kernel(1, out[at : at + 1])
+    assert_same(results[1], results[0].numpy())

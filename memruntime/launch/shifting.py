@@ -6,6 +6,7 @@ Its parameters are the kernel's own, and then a count of items for each pointer.
 from __future__ import annotations
 
 import re
+from typing import Any
 
 import pyopencl as cl
 
@@ -37,9 +38,9 @@ def shifted_kernels(
     """The kernel with its heading edited, or else one that calls it. None if neither will do."""
     pointers = [each for each in parameters if each.kind == POINTER]
     extra = "".join(f", ulong {_SHIFT}{each.index}" for each in pointers)
-    heading = rf"(\bvoid\s+{re.escape(name)}\s*\((?:[^(){{}};]|\([^()]*\))*)\)\s*\{{"
+    heading = rf"(\bvoid\s+{re.escape(name)}\s*\((?:[^(){{}};]|\([^()]*\))*)(\)\s*\{{)"
     steps = "".join(f"{each.name} += {_SHIFT}{each.index};" for each in pointers)
-    edited, count = re.subn(heading, lambda m: f"{m[1]}\n{extra}) {{{steps}", prober.source)
+    edited, count = re.subn(heading, lambda m: m[1] + extra + m[2] + steps, prober.source)
     candidates = [(edited, name)] * (count == 1)
     if not text.may_declare_locals(name):  # OpenCL does not say what those mean in a called kernel
         declared = ", ".join(map(_declaration, parameters, declarations))
@@ -51,11 +52,23 @@ def shifted_kernels(
         candidates.append((f"{prober.source}\n\n{caller}\n", _CALLER))
     for source, kernel in candidates:
         program = prober.built(source)
-        if program is not None:
+        if program is not None and not _has_variables(program, prober):
             kernels = KernelStock(program, kernel, prober.device)
             if kernels.idle[0].num_args == len(parameters) + len(pointers):
                 return kernels
     return None
+
+
+def _has_variables(program: Any, prober: Prober) -> bool:
+    """Whether any may outlast a launch. A second build would have a set of its own."""
+    try:
+        nbytes = prober.device.max_global_variable_size and program.get_build_info(
+            prober.device, cl.program_build_info.GLOBAL_VARIABLE_TOTAL_SIZE
+        )
+    except (cl.Error, AttributeError):  # OpenCL 1.2 has none
+        return False
+    # Intel counts constants too, which is all that there can be before OpenCL C 2.0.
+    return bool(nbytes) and prober.numbers(["__OPENCL_C_VERSION__ < 200"], "") != [1]
 
 
 def _declaration(parameter: Parameter, declared: Declaration) -> str:
