@@ -3,6 +3,7 @@
 import os
 import runpy
 import threading
+import tracemalloc
 from importlib import import_module
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -68,6 +69,19 @@ def test_it_is_lazy_and_knows_origins_and_several_sources():
     assert (result.dtype, calls) == ("float64", [])
     assert_same(result.compute(), data * 3.0)
     assert_same(result[5:, :2].compute(scheduler="sync"), data[5:, :2] * 3.0)
+
+
+def test_a_memory_map_beside_a_dask_array_is_not_loaded(tmp_path):
+    mapped = np.memmap(tmp_path / "data", "int32", "w+", shape=(4000, 4000))
+    mapped[:9, :9] = numbers(9, 9)
+    sources = da.zeros(mapped.shape, chunks=1000), mapped
+    tracemalloc.start()
+    try:
+        result = mr.map_tiles(lambda _, tile: tile, sources, dtype="int32", halo=1)
+        assert tracemalloc.get_traced_memory()[1] < mapped.nbytes // 4
+    finally:
+        tracemalloc.stop()
+    assert_same(result[:9, :9].compute(), numbers(9, 9))
 
 
 def test_calls_can_be_chained_and_computed_together():

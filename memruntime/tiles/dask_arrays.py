@@ -54,16 +54,29 @@ def map_chunks(
     if scope != GLOBAL and has_channels(shape, scope):
         chunks = (*chunks[:-1], shape[-1:])
     depth = {axis: more * (len(chunks[axis]) > 1) for axis, more in enumerate(recipe.halo)}
-    arrays = [
-        each.rechunk(chunks) if is_dask(each) else da.from_array(each, chunks, name=False)
-        for each in (source.data for source in sources)
-    ]
+    arrays = [_in_chunks(source, chunks) for source in sources]
     if any(depth.values()):
         arrays = [overlap(each, depth, "none", allow_rechunk=False) for each in arrays]
     task = _ChunkTask(_Parcel(recipe), [(0, *accumulate(each)) for each in chunks], dtype)
     meta = np.empty((0,) * len(shape), dtype)
     result = da.map_blocks(task, *arrays, name=task.name, chunks=chunks, dtype=dtype, meta=meta)
     return result.rechunk(own_chunks)
+
+
+def _in_chunks(source: Operand, chunks: Any) -> Any:
+    if is_dask(source.data):
+        return source.data.rechunk(chunks)
+    return da.from_array(_Mapped(source.data) if source.mapped else source.data, chunks, name=False)
+
+
+class _Mapped:
+    """A memory map with no `copy` method, with which Dask would at once load it whole."""
+
+    def __init__(self, array: Array) -> None:
+        self._array, self.shape, self.dtype, self.ndim = array, array.shape, array.dtype, array.ndim
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._array[key]
 
 
 class _Parcel:
