@@ -6,6 +6,7 @@ import mmap
 import signal
 import sys
 import threading
+import time
 import types
 
 import h5py
@@ -138,6 +139,29 @@ def test_chosen_tiles_follow_the_chunks_and_the_free_memory(limited):
     sizes = [data[key].nbytes for key in source.keys]
     assert sum(sizes) == data.nbytes
     assert 16_000 < max(sizes) < (manager.limit - held.nbytes) // 4
+
+
+@pytest.mark.parametrize("in_a_cycle", [False, True])
+def test_memory_that_was_just_dropped_counts_as_free(limited, in_a_cycle):
+    manager, source = limited("8MiB"), Dataset(numbers(50, 50))
+    held = [manager.empty(manager.limit, "uint8")]
+    held += [held] * in_a_cycle
+    del held
+    assert_same(mr.map_tiles(same, source, managers=manager), source.array)
+    assert len(source.keys) == 1
+
+
+def test_ctrl_c_during_the_last_write_waits_for_it(manager):
+    def interrupt(key):
+        if key[0].stop:  # and not the look for an overlap
+            time.sleep(0.1)  # until the caller has only this to wait for
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.1)
+
+    out = Dataset(np.zeros(9, "int32"), on_access=interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        mr.map_tiles(same, numbers(9), out=out, managers=manager)
+    assert_same(out.array.copy(), numbers(9))
 
 
 def test_a_compressed_chunk_larger_than_the_device_is_read_once(limited):
@@ -326,6 +350,31 @@ def test_in_place_is_right_with_no_halo_and_refused_with_one(manager, twins):
         mr.map_tiles(plus_one, source, out=out, halo=1, tile=4, managers=manager)
     mr.map_tiles(plus_one, source, out=out, tile=4, managers=manager)
     assert_same(out[...], numbers(12, 10) + 1)
+
+
+def test_an_hdf5_dataset_is_known_under_other_names(manager, tmp_path):
+    class Derived(h5py.Dataset):
+        pass
+
+    def as_int32(tile):
+        return manager.asarray(tile.numpy().astype("int32"))
+
+    data, path = numbers(10, 10), tmp_path / "data.h5"
+    with h5py.File(path, "w") as file, h5py.File(tmp_path / "stack.h5", "w") as stack:
+        dataset, other = (file.create_dataset(name, data=data) for name in ("a", "b"))
+        file.flush()
+        mapped = np.memmap(path, data.dtype, "r", dataset.id.get_offset(), data.shape)
+        aliases = [dataset.astype("float32"), Derived(dataset.id), mapped]
+        for home, name in (file, "."), (stack, path.name):
+            layout = h5py.VirtualLayout(data.shape, data.dtype)
+            layout[...] = h5py.VirtualSource(name, "a", data.shape)
+            aliases.append(home.create_virtual_dataset("virtual", layout))
+        for source in aliases:
+            with pytest.raises(mr.ArgumentError, match="write to another array"):
+                mr.map_tiles(plus_one, source, out=dataset, halo=1, tile=4, managers=manager)
+            other[...] = 0
+            mr.map_tiles(as_int32, source, out=other, managers=manager)
+            assert_same(other[...], data)
 
 
 def test_other_overlaps_are_refused_and_near_misses_are_not(manager, tmp_path):

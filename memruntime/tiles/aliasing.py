@@ -14,7 +14,7 @@ import numpy as np
 from memruntime.errors import ArgumentError
 from memruntime.layout.dtypes import Array
 from memruntime.tensor import Tensor
-from memruntime.tiles.operands import Operand, library_of, owner_of
+from memruntime.tiles.operands import Operand, is_from, owner_of
 
 _MAPS = Path("/proc/self/maps")
 _MAPPED_FILE = re.compile(rb"^(\w+)-(\w+) \S+ (\w+) (\S+ [1-9]\d*)", re.MULTILINE)
@@ -31,10 +31,12 @@ class _Place(NamedTuple):
 def check_in_place(source: Operand, out: Operand, has_halo: bool) -> bool:
     """Whether the two are the same elements. Raises for any overlap that would give wrong ones."""
     if source.data is not out.data:
-        first, second = _place(source), _place(out)
-        if first.home != second.home or _are_apart(first.extent, second.extent):
+        written = {place.home: place for place in _places(out)}
+        pairs = [(place, written[place.home]) for place in _places(source) if place.home in written]
+        met = [(a, b) for a, b in pairs if not _are_apart(a.extent, b.extent)]
+        if not met:
             return False
-        if not (first.exact and second.exact and _layout(first.extent) == _layout(second.extent)):
+        if not any(a.exact and b.exact and _layout(a.extent) == _layout(b.extent) for a, b in met):
             raise ArgumentError(
                 "out overlaps a source, so tiles would read what others have written; "
                 "write to another array"
@@ -47,39 +49,55 @@ def check_in_place(source: Operand, out: Operand, has_halo: bool) -> bool:
     return True
 
 
-def _place(operand: Operand) -> _Place:
-    data, library = operand.data, library_of(operand.data)
+def _places(operand: Operand) -> list[_Place]:
+    """Where it lies, under each name that another operand might have for that."""
+    data = operand.data
     if isinstance(data, np.ndarray):
         return _of_array(data)
     if isinstance(data, Tensor):
-        return _Place(id(data.storage.replicas or data.storage), _extent(data, data.offset))
-    if library == "h5py":
-        return _Place((library, data.id))
-    if library == "zarr":
-        return _Place((library, _zarr_home(data)))
+        return [_Place(id(data.storage.replicas or data.storage), _extent(data, data.offset))]
+    if is_from("h5py", data):
+        return _of_dataset(getattr(data, "_dset", data))  # `astype` and `fields` wrap one
+    if is_from("zarr", data):
+        return [_Place(("zarr", _zarr_home(data)))]
     with contextlib.suppress(Exception):  # an unknown wrapper, which may be for writing only
         owner = np.asarray(data[(slice(0, 0),) * len(operand.shape)])
         while isinstance(owner.base, np.ndarray):
             owner = owner.base
         if owner.size:
-            return _of_array(owner)._replace(exact=False)
-    return _Place(id(data))
+            return [place._replace(exact=False) for place in _of_array(owner)]
+    return [_Place(id(data))]
 
 
-def _of_array(array: Array) -> _Place:
-    address = array.ctypes.data
+def _of_array(array: Array) -> list[_Place]:
+    address, places = array.ctypes.data, []
     if not isinstance(owner_of(array), np.ndarray):
         if _MAPS.exists():
             for start, stop, offset, file in _MAPPED_FILE.findall(_MAPS.read_bytes()):
                 if int(start, 16) <= address < int(stop, 16):
-                    return _Place(file, _extent(array, address - int(start, 16) + int(offset, 16)))
+                    offset = address - int(start, 16) + int(offset, 16)
+                    places.append(_Place(file, _extent(array, offset)))
         base: Any = array
         while isinstance(base.base, np.ndarray):
             base = base.base
         if isinstance(base, np.memmap) and base.filename:
             offset = address - base.ctypes.data + base.offset
-            return _Place(os.path.realpath(base.filename), _extent(array, offset))
-    return _Place(_MEMORY, array)
+            places.append(_Place(os.path.realpath(base.filename), _extent(array, offset)))
+    return places or [_Place(_MEMORY, array)]
+
+
+def _of_dataset(dataset: Any) -> list[_Place]:
+    """HDF5's. It may also be mapped, or be a member of a virtual one."""
+    path = Path(dataset.file.filename)
+    places = [_Place(("h5py", dataset.id))]
+    if (offset := dataset.id.get_offset()) is not None:
+        places.append(_Place(os.path.realpath(path), _extent(dataset, offset), exact=False))
+    members = {(path, dataset.name)} if dataset.name else set()
+    for _, file, name, _ in dataset.virtual_sources() if dataset.is_virtual else ():
+        files = [path] if file == "." else [path.parent / file, Path(file)]
+        members.update((each, name) for each in files)
+    homes = {(os.path.realpath(file), name.lstrip("/")) for file, name in members}
+    return places + [_Place(home, exact=False) for home in homes]
 
 
 def _zarr_home(array: Any) -> object:
@@ -89,8 +107,9 @@ def _zarr_home(array: Any) -> object:
     return str(getattr(array, "store_path", (id(array.store), array.path)))  # Zarr 3, or else 2
 
 
-def _extent(like: Array | Tensor, offset: int) -> Array:
-    fields = {"shape": like.shape, "strides": like.strides, "typestr": f"|V{like.dtype.itemsize}"}
+def _extent(like: Any, offset: int) -> Array:
+    strides = getattr(like, "strides", None)  # or else it is dense
+    fields = {"shape": like.shape, "strides": strides, "typestr": f"|V{like.dtype.itemsize}"}
     interface = {**fields, "data": (offset + 1, True), "version": 3}  # 0 would mean no memory
     return np.asarray(SimpleNamespace(__array_interface__=interface))
 

@@ -12,6 +12,8 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
 
+from memruntime.locking import locked
+
 Reply = SimpleQueue[Any]
 
 
@@ -24,11 +26,13 @@ class Crew:
         self.failures: list[BaseException] = []
         self._inboxes: dict[str, SimpleQueue[Any]] = {}
         self._threads: dict[str, threading.Thread] = {}
+        self._busy: list[threading.RLock] = []  # each is held by a thread until it ends
 
     def hire(self, name: str) -> None:
         if name not in self._inboxes:
             inbox = self._inboxes[name] = SimpleQueue()
-            arguments = self._serve, inbox
+            self._busy.append(threading.RLock())
+            arguments = locked, self._busy[-1], self._serve, inbox
             run = contextvars.copy_context().run
             thread = threading.Thread(None, run, f"memruntime-tiles-{name}", arguments, daemon=True)
             self._threads[name] = thread
@@ -55,6 +59,8 @@ class Crew:
             self._inboxes[name].put(None)
             if thread.is_alive():
                 thread.join()
+        for lock in self._busy:  # before Python 3.13, an interrupted `join` marks a thread as ended
+            locked(lock, bool)
 
     def _serve(self, inbox: SimpleQueue[Any]) -> None:
         while self._do(inbox.get()):

@@ -17,7 +17,7 @@ from memruntime.tensor import Tensor
 from memruntime.tiles.aliasing import check_in_place
 from memruntime.tiles.boxes import Box
 from memruntime.tiles.job import Job
-from memruntime.tiles.operands import Operand, is_dask, library_of
+from memruntime.tiles.operands import Operand, is_dask, is_from
 from memruntime.tiles.progress import ProgressBar
 from memruntime.tiles.recipe import make_recipe
 from memruntime.tiles.running import run
@@ -55,7 +55,7 @@ def map_tiles(
         target = _checked_out(out, whole, wanted)
         wanted = target.dtype
         in_place = [check_in_place(each, target, any(recipe.halo)) for each in sources]
-        apart = not any(in_place) and library_of(out) != "netCDF4"  # which is unsafe for threads
+        apart = not any(in_place) and not is_from("netCDF4", out)  # which is unsafe for threads
     job = Job(recipe, sources, whole, whole.start, target, wanted, ProgressBar(whole.size, True))
     result = run(job, _checked_managers(managers), apart)
     return result.data if out is None else out

@@ -21,8 +21,9 @@ def is_dask(data: Any) -> bool:
     return "dask.array" in sys.modules and isinstance(data, sys.modules["dask.array"].Array)
 
 
-def library_of(data: Any) -> str:
-    return type(data).__module__.partition(".")[0]
+def is_from(library: str, data: Any) -> bool:
+    """Whether its class is that library's, or is derived from one that is."""
+    return any(each.__module__.partition(".")[0] == library for each in type(data).__mro__)
 
 
 def owner_of(array: Array) -> Any:
@@ -37,7 +38,7 @@ class Operand:
     """If it is `direct`, a slice of it is a view that `copy` takes. Otherwise slicing is I/O."""
 
     def __init__(self, data: Any, written: bool = False) -> None:
-        if isinstance(data, np.ndarray) or library_of(data) == "torch":
+        if isinstance(data, np.ndarray) or is_from("torch", data):
             data = as_target(data) if written else as_source(data)
         access = "__setitem__" if written else "__getitem__"
         if not all(hasattr(data, name) for name in ("shape", "dtype", access)):
@@ -52,7 +53,7 @@ class Operand:
         owner = owner_of(data) if isinstance(data, np.ndarray) else None
         self.mapped = type(owner) is mmap.mmap  # the pool's pages are a subclass
         self.chunks = _chunks(data, len(self.shape), written)
-        decodes = library_of(data) == "zarr" or getattr(data, "compression", None)
+        decodes = is_from("zarr", data) or getattr(data, "compression", None)
         # What its library holds in memory to reach any one element.
         self.decoded_bytes = prod(self.chunks or ()) * self.dtype.itemsize if decodes else 0
 

@@ -29,6 +29,7 @@ _LEAST_READ_BYTES, _SMALL_BYTES, _MOST_BYTES = MIB, 16 * MIB, 1024 * MIB
 _TILES_IN_ROOM = 4  # some are in flight, and the function has its temporaries
 _TILES_EACH = 8  # for a manager, if there is anything to overlap or to share out
 _HOST_SHARE = 16
+_LEAST_ROOM_SHARE = 16  # tiles that are too large shrink, but those too small never grow
 _SHORT_RUN = 512  # bytes that could be copied in the time of a jump
 _STRIDED_COST, _HIGH_COST = 0.125, 0.25
 
@@ -143,9 +144,11 @@ class Sizer:
 
 
 def _room(manager: MemoryManager) -> int:
-    """The bytes that it could still allocate."""
+    """The bytes that it could still allocate. Some that look taken are freed in a shortage."""
     runtime = manager.allocator().runtime
+    for heap in list(runtime.heaps.values()):
+        heap.settle()
     whole = manager.device.global_mem_size
     whole = whole if manager.limit is None else min(whole, manager.limit)
     room: int = whole - sum(pool.requested for pool in runtime.budget.pools)
-    return max(room, whole // 2) if runtime.spill else room
+    return max(room, whole // (2 if runtime.spill else _LEAST_ROOM_SHARE))
