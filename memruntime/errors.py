@@ -5,7 +5,7 @@ class Error(Exception):
     """The base of all memruntime errors."""
 
 
-class OutOfMemoryError(Error, MemoryError):
+class OutOfMemoryError(MemoryError, Error):  # in the other order, Dask cannot unpickle it
     """The limit or the driver refused an allocation, even after the caches were dropped."""
 
 

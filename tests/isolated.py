@@ -382,7 +382,7 @@ def fork_while_busy(paths):
     os.write(announce, b"!")
     process = psutil.Process(child)
     try:
-        assert process.wait(20) == 0
+        assert (status := process.wait(20)) == 0, status
     except psutil.TimeoutExpired:
         process.kill()
         raise

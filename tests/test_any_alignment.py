@@ -127,3 +127,24 @@ def test_a_programs_variables_are_the_same_for_every_view(manager):
         for at in range(3):
             kernel(1, out[at : at + 1])
     assert_same(results[1], results[0].numpy())
+
+
+@pytest.mark.parametrize(("name", "step"), [("void", 1), ("void_t", 8)])
+def test_only_void_is_counted_in_bytes(manager, name, step):
+    source = f"""typedef struct {{ int x, y; }} void_t;
+        kernel void k(global {name} *out) {{ *(global char *)out = 1; }}"""
+    out = manager.zeros(128, "int8")
+    manager.compile(source, any_alignment=True).k(1, out[step : 2 * step])
+    assert np.flatnonzero(out.numpy()).tolist() == [step]
+
+
+@pytest.mark.parametrize("promise", [False, True])
+def test_a_constant_pointer_gets_no_buffer_past_the_limit(fresh, promise):
+    manager, data = fresh(), np.arange(8, dtype="f4")
+    if (limit := manager.device.max_constant_buffer_size) > 64 << 20:
+        pytest.skip("the device has no limit to speak of")
+    kernel, blob = manager.compile(PLAIN, any_alignment=promise).k, manager.empty(limit // 2)
+    for start in 0, 3:
+        out, blob[start : start + 8] = manager.empty(8), data
+        kernel(8, out, manager.zeros(8), 1, blob[start : start + 8])
+        assert_same(out, data)

@@ -107,10 +107,12 @@ def test_the_import_and_a_first_round_trip_stay_light(paths):
     script = """
 import sys, numpy as np, memruntime as mr
 from memruntime.device import driver
-driver.create_program = None
+if sys.argv[2:]:
+    driver.create_program = None
 manager, photo = mr.MemoryManager(paths=sys.argv[1]), np.arange(90, dtype="u1").reshape(5, 6, 3)
 for scope in mr.SCOPES:
     assert (manager.asarray(photo[::-1], scope=scope).numpy() == photo[::-1]).all()
 assert not {"click", "rich", "matplotlib", "pyopencl.array"} & set(sys.modules)
 """
-    subprocess.run([sys.executable, "-c", script, paths], check=True)
+    for warm in ([], ["warm"]):  # the first run may have to probe
+        subprocess.run([sys.executable, "-c", script, paths, *warm], check=True)

@@ -178,6 +178,12 @@ def test_a_cluster_survives_the_loss_of_a_worker(client, manager, tmp_path):
     assert_same(client.submit(plus_one, client.scatter(weights)).result(), data + 1)
 
 
+def test_a_workers_shortage_of_memory_is_raised_as_it_is(client):
+    result = mr.map_tiles(lambda tile: tile.manager.empty(1 << 50), da.zeros(1))
+    with pytest.raises(mr.OutOfMemoryError):
+        client.compute(result).result()
+
+
 def test_workers_spread_over_devices_and_divide_a_shared_one(client):
     client.wait_for_workers(2)
     workers = describe_workers(client)

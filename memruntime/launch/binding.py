@@ -72,6 +72,7 @@ class Binder:
         self._name = name
         self._larger_images, self._any_alignment = promises
         self._shifted = shifted
+        self._constant_bytes = runtime.device.cl.max_constant_buffer_size
         pointers = [each for each in parameters if each.kind == POINTER]
         self._shift_places = {each: at for at, each in enumerate(pointers, len(parameters))}
 
@@ -125,7 +126,11 @@ class Binder:
                 handle = image_in_place(block, layout, shape, self._larger_images)
             elif not layout.contiguous:
                 handle = None
-            elif whole and (not layout.offset or self._is_shifted(kernels, parameter, layout)):
+            elif (
+                whole
+                and (not layout.offset or self._is_shifted(kernels, parameter, layout))
+                and not (parameter.is_constant and self._is_too_large(block, layout))
+            ):
                 handle = block.slab.handle(block, 0, block.length)
             elif self._any_alignment:  # a part's sub-buffer would overlap the others' whole one
                 handle = None
@@ -142,6 +147,10 @@ class Binder:
         for index, packed in numbers:
             driver.set_bytes(kernel, index, packed)
         return kernels, kernel, grids, handles, _set_others(kernel, others) if others else None
+
+    def _is_too_large(self, block: Any, layout: Layout) -> bool:
+        """For constant memory, where the whole buffer counts and not only the view."""
+        return bool(layout.nbytes <= self._constant_bytes < block.length)
 
     def _is_shifted(self, kernels: KernelStock, parameter: Parameter, layout: Layout) -> bool:
         size = parameter.item_bytes

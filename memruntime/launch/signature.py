@@ -67,7 +67,8 @@ class Parameter:
         else:
             by_value = OTHER if space == _SPACES.LOCAL else SCALAR
             self.kind = POINTER if space == _SPACES.CONSTANT else by_value
-        self.item_bytes = 1 if self.type_name.startswith("void") else self._type.size
+        self.item_bytes = 1 if self.type_name.rstrip("* ") == "void" else self._type.size
+        self.is_constant = space == _SPACES.CONSTANT
         # Raises for all but a plain number of a known type; `pack` then does the rest.
         self.pack_number = struct.Struct(f"={self._type.code * (self._type.width == 1)}").pack
 
