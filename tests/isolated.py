@@ -362,6 +362,7 @@ def fork_while_busy(paths):
     threading.Thread(target=hold_the_lock).start()
     holding.wait()
     written, announce = os.pipe()
+    on_mesa = manager.device.platform.name == "rusticl"
     child = os.fork()
     if not child:
         os.read(written, 1)
@@ -376,6 +377,8 @@ def fork_while_busy(paths):
         texture.storage.release()
         manager.allocator().stats()
         other.close()
+        if on_mesa:  # whose own exit handler joins threads that the child lacks
+            os._exit(0)
         return  # through an ordinary exit, with all its finalisers
     forked.set()
     parents[:] = 1
