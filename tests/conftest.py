@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import signal
 import threading
 
 import pyopencl as cl
@@ -11,6 +12,12 @@ import memruntime as mr
 
 # "eager" lowers every size threshold, so that small arrays take the paths of large ones.
 PATHS = ["", "eager", "gpu,eager", "plain"]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ctrl_c_interrupts():
+    """A shell starts its background jobs with that signal ignored."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

@@ -269,7 +269,8 @@ def test_calls_nest_and_the_last_undo_restores_pyopencl(queue):
     outer.undo()
     outer.undo()
     unwatch()
-    assert [dict(vars(owner)) for owner in owners] == before
+    for owner, was in zip(owners, before, strict=True):
+        assert dict(vars(owner)) == was
     assert (kept.get() == noise(2 * KIB)).all()
     del kept
     assert outer.stats().reserved_bytes == 0

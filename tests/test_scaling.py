@@ -12,7 +12,8 @@ import memruntime as mr
 
 
 def exports(manager, count):
-    return [row.to_pyopencl() for row in manager.zeros((count, 32))]
+    rows = manager.zeros((count, manager.device.mem_base_addr_align // 8), "uint8")
+    return [row.to_pyopencl() for row in rows]
 
 
 def stand_ins(manager, count):

@@ -88,6 +88,8 @@ def advised(call):
 
 @pytest.mark.parametrize("case", CASES)
 def test_values_are_converted_and_pointers_told_the_dtype(manager, case):
+    if case == "packed" and manager.device.platform.name == "rusticl":
+        pytest.skip("its kernels misread such a struct by value, whoever passes it")
     declaration, fields, value, expected = CASES[case]
     program = manager.compile(source_for(f"typedef {declaration} P;", expected))
     data, out = np.array([value] * 2, np.dtype(fields, align=True)), manager.zeros(len(expected))

@@ -38,7 +38,8 @@ class _Site:
             value = built[nest] = self._built.get(nest) or make(value)
             if callable(value):
                 functools.update_wrapper(value, self._inner)
-        self._built = built
+        kept = {nest: each for nest, each in self._built.items() if set(nest) <= set(self.makers)}
+        self._built = kept | built
         if not self.makers:
             value = self._original
         elif self.name == "from_int_ptr":
