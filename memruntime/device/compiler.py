@@ -101,7 +101,7 @@ def _explain(context: cl.Context, device: cl.Device, log: str) -> BuildError:
 def _signatures(program: Any) -> dict[str, list[Declaration]]:
     queries = [getattr(cl.kernel_arg_info, field.upper()) for field in Declaration._fields]
     names = program.get_info(cl.program_info.KERNEL_NAMES).split(";")
-    kernels: dict[str, Any] = {name: cl.Kernel(program, name) for name in names if name}
+    kernels: dict[str, Any] = {name: driver.create_kernel(program, name) for name in names if name}
     return {
         name: [
             Declaration(*(kernel.get_arg_info(index, query) for query in queries))

@@ -16,6 +16,7 @@ from typing import Any, ParamSpec, TypeVar
 import pyopencl as cl
 
 from memruntime.errors import DeviceError, Error, OutOfMemoryError
+from memruntime.host.workers import sheltered
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -88,6 +89,11 @@ def translated(function: Callable[P, T]) -> Callable[P, T]:
             raise translate(error) from error
 
     return call
+
+
+def create_kernel(program: Any, name: str) -> Any:
+    """pyopencl looks up how to call it on disk, under a lock."""
+    return sheltered(functools.partial(cl.Kernel, program, name))
 
 
 def parent_of(buffer: Any) -> Any:

@@ -36,7 +36,7 @@ class KernelStock:
         try:
             return self.idle.pop()
         except IndexError:
-            return cl.Kernel(self._program, self._name)
+            return driver.create_kernel(self._program, self._name)
 
     def bind(self, grid: Grid, memories: Sequence[Any], packed: bytes) -> Bound:
         """For built-in kernels, which take memory objects, and then one struct by value."""

@@ -68,7 +68,7 @@ class Rig:
         """Launch the kernel of probes.cl that the macro `section` selects."""
         if section not in self._programs:
             self._programs[section] = self._build(section)
-        kernel = cl.Kernel(self._programs[section], "probe")
+        kernel = driver.create_kernel(self._programs[section], "probe")
         for index, argument in enumerate(arguments):
             kernel.set_arg(index, argument)
         try:

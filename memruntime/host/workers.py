@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import _thread
 import atexit
 import gc
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -133,6 +135,29 @@ class _NoCollection:
 _no_collection = _NoCollection()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_no_collection.after_fork)
+
+
+def sheltered(work: Callable[[], Any]) -> Any:
+    """`work()` where no signal reaches it. On CPython 3.14 one can leave a `with lock:` held."""
+    if sys.version_info < (3, 14) or threading.current_thread() is not threading.main_thread():
+        return work()
+    outcomes: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
+
+    def run() -> None:
+        with _no_collection:
+            try:
+                outcomes.put((work(), None))
+            except BaseException as error:
+                outcomes.put((None, error))
+
+    try:
+        _thread.start_new_thread(run, ())  # a `Thread` has such locks of its own
+    except RuntimeError:
+        return work()
+    result, failure = outcomes.get()
+    if failure is not None:
+        raise failure
+    return result
 
 
 def new_thread(name: str) -> Inbox | None:

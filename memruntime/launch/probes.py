@@ -72,7 +72,7 @@ class Prober:
             queue = cl.CommandQueue(self._context, self.device)  # the caller's may be busy
             buffer = driver.create_buffer(self._context, cl.mem_flags.READ_WRITE, nbytes)
             driver.write_buffer(queue, buffer, answer)  # padding may be left as it is
-            probe = cl.Kernel(program, _KERNEL)
+            probe = driver.create_kernel(program, _KERNEL)
             probe.set_arg(0, buffer)
             driver.launch(queue, probe, (1,), (1,))
             driver.read_buffer(queue, buffer, answer)
