@@ -18,6 +18,7 @@ from isolated import ROUNDS, SLOW_KERNEL
 import memruntime as mr
 from memruntime.device import discovery
 from memruntime.dropin import transfers, watching
+from memruntime.interop.patches import Patches
 
 KIB, MIB = 1 << 10, 1 << 20
 RW, COPIED = cl.mem_flags.READ_WRITE, cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
@@ -468,3 +469,47 @@ def test_no_part_of_a_part_is_cut_where_they_must_not_overlap(managers):
     part = managers("gpu,eager").zeros(16384, "u1")[4096:].to_pyopencl().data
     with pytest.raises(mr.ExportError, match="itself a part"):
         part[4096:8192]
+
+
+@pytest.mark.parametrize("kind", ["buffer", "image"])
+def test_a_queue_that_left_its_with_block_only_warns(context, fast, kind):
+    """pyopencl warns from inside a map without the GIL, which crashes."""
+    host, seen = noise(50, 70, 4), np.zeros((50, 70, 4), "u1")
+    memory, where = _memory_for(context, kind)
+    with cl.CommandQueue(context) as queue:
+        pass
+    with pytest.warns(cl.CommandQueueUsedAfterExit) as caught:
+        cl.enqueue_copy(queue, memory, host, **where)
+        cl.enqueue_copy(queue, seen, memory, **where)
+    assert (seen == host).all() and len(caught) == len(fast) == 2
+
+
+@pytest.mark.parametrize("kind", ["buffer", "image"])
+def test_an_upload_reads_its_array_only_after_what_comes_before(context, queue, fast, kind):
+    """A blocking write may return once the driver has copied the bytes, before its turn comes."""
+    host, seen = np.zeros((50, 70, 4), "u1"), np.zeros((50, 70, 4), "u1")
+    memory, where = _memory_for(context, kind)
+    name = f"_enqueue_write_{kind}"
+
+    class Early:
+        def wait(self):
+            host[...] = noise(50, 70, 4)  # as an earlier download would
+
+    def returning_early(inner):
+        pending = [Early()]
+        return lambda *arguments: pending.pop() if pending else inner(*arguments)
+
+    patches = Patches()
+    patches.wrap(cl._cl, name, returning_early, True)
+    try:
+        cl.enqueue_copy(queue, memory, host, **where)
+    finally:
+        patches.undo()
+    cl.enqueue_copy(queue, seen, memory, **where)
+    assert (seen == noise(50, 70, 4)).all()
+
+
+def _memory_for(context, kind):
+    if kind == "buffer":
+        return cl.Buffer(context, RW, 50 * 70 * 4), {}
+    return cl.create_image(context, RW, WORDS, (70, 50)), {"origin": (0, 0), "region": (70, 50)}

@@ -106,6 +106,7 @@ class Link:
         if not 0 <= at <= buffer.size - data.nbytes or buffer.flags & cl.mem_flags.USE_HOST_PTR:
             return None
         first = plain(queue, buffer, data[:1], at, wait_for)
+        queue = _after(first, queue)
         if maps:
             mapped, _ = driver.map_buffer(queue, buffer, _map_flags(inward), at, data.shape, BYTE)
             self._copy_mapped(queue, mapped, mapped, data, inward)
@@ -129,6 +130,7 @@ class Link:
         if not (maps or self.stages(data)) or image.flags & cl.mem_flags.USE_HOST_PTR:
             return None
         first = plain(queue, image, box.origin, (1, 1, 1), host, 0, 0, call.wait_for)
+        queue = _after(first, queue)
         _, height, depth = box.region
         if maps:
             start, event, pitch, plane_pitch = driver.map_image(
@@ -264,6 +266,17 @@ def bytes_of(host: Any, inward: bool) -> Array | None:
 
 def _map_flags(inward: bool) -> Any:
     return cl.map_flags.WRITE_INVALIDATE_REGION if inward else cl.map_flags.READ
+
+
+def _after(first: Any, queue: Any) -> Any:
+    """The queue for the rest, once the host array is ours to read.
+
+    A blocking write may return before its turn, while an earlier command has yet to fill the array.
+    The program's own object warns after its `with` block, and in a map that warning crashes.
+    """
+    first.wait()
+    known = getattr(queue, "memruntime_queue", None)
+    return queue if known is None else known.handle
 
 
 def _spanning(queue: Any, first: Any, last: Any) -> Any:
