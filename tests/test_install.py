@@ -431,8 +431,8 @@ sys.exit(3)
 """
 
 
-def run(folder, *arguments):
-    (folder / "program.py").write_text(PROGRAM)
+def run(folder, *arguments, program=PROGRAM):
+    (folder / "program.py").write_text(program)
     search = [str(Path(mr.__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
     return subprocess.run(
         [sys.executable, "-m", "memruntime", "run", *arguments],
@@ -463,6 +463,16 @@ def test_run_passes_on_the_arguments_and_the_status(tmp_path, program):
 def test_run_says_what_went_wrong(tmp_path, arguments, message):
     done = run(tmp_path, *arguments)
     assert done.returncode == 1 and message in done.stderr
+
+
+def test_run_lets_the_program_set_the_environment_first(tmp_path):
+    program = (
+        "import os, sys; print('numpy' in sys.modules); os.environ['PYOPENCL_NO_CACHE'] = 'yes'\n"
+        "import pyopencl.array, pyopencl as cl; print(cl._PYOPENCL_NO_CACHE)\n"
+        "print(hasattr(pyopencl.array.Array.__init__, '__wrapped__'))"
+    )
+    done = run(tmp_path, "program.py", program=program)
+    assert done.stdout.split() == ["False", "True", "True"], done.stderr
 
 
 def test_no_part_of_a_part_is_cut_where_they_must_not_overlap(managers):

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import os
+import signal
+import subprocess
 import sys
 
 import click
 
 from memruntime.dropin.installation import install
-from memruntime.tools.scripts import run_as_main
+from memruntime.tools.scripts import check_script
+from memruntime.tools.stats import child
 
 
 @click.command("run", context_settings={"allow_interspersed_args": False})
@@ -20,5 +24,12 @@ def command(limit: str | None, is_module: bool, program: str, arguments: tuple[s
 
     All that follows PROGRAM is passed to it, and the exit status is its own.
     """
-    install(limit)
-    sys.exit(run_as_main(program, arguments, is_module))
+    install(limit).undo()  # a bad limit is refused before the program starts
+    if not is_module:
+        check_script(program)
+    # A fresh Python, since NumPy and pyopencl have read the environment that the program may set.
+    line = child.command_line("install", (limit,), program, arguments, is_module)
+    if os.name == "posix":
+        os.execv(line[0], line)
+    signal.signal(signal.SIGINT, lambda *_: None)  # the program gets it too
+    sys.exit(subprocess.call(line))

@@ -1,6 +1,6 @@
 """Running a user's program in this process, as `python` would.
 
-`stats --run` loads this file by its path, before the package may be imported.
+`stats/child.py` loads this file by its path, before the package may be imported.
 """
 
 from __future__ import annotations

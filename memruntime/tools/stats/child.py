@@ -1,4 +1,4 @@
-"""The process of `memruntime stats --run`: `python child.py FOLDER TRACES MODE PROGRAM [ARGS]`.
+"""The process in which `memruntime run` and `memruntime stats --run` start a program.
 
 It imports neither pyopencl nor NumPy before the program does, since a program may first set the
 environment variables that they read. So it imports nothing of memruntime's at the start either.
@@ -9,9 +9,11 @@ from __future__ import annotations
 import atexit
 import importlib.machinery
 import importlib.util
+import json
 import os
+import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 FINISHED = "finished"
@@ -51,7 +53,25 @@ class _AfterImport:
             self._importing = False
 
 
-def _main(folder: str, traces: str, mode: str, program: str, *arguments: str) -> int:
+def command_line(
+    job: str, settings: Sequence[object], program: str, arguments: Sequence[str], is_module: bool
+) -> list[str]:
+    """`job` is "install" or "watch". Python's own options, such as -W and -X, are passed on."""
+    options = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    plan = json.dumps([job, settings, is_module])
+    return [sys.executable, *options, __file__, plan, program, *arguments]
+
+
+def _installing(limit: str | None) -> Callable[[], None]:
+    def begin() -> None:
+        from memruntime.dropin.installation import install
+
+        install(limit)
+
+    return begin
+
+
+def _watching(folder: str, traces: bool) -> Callable[[], None]:
     process = os.getpid()
 
     def unwatched() -> None:
@@ -62,13 +82,19 @@ def _main(folder: str, traces: str, mode: str, program: str, *arguments: str) ->
         from memruntime.tools.stats.watcher import start
 
         atexit.unregister(unwatched)
-        start(folder, FINISHED, process, bool(traces))
+        start(folder, FINISHED, process, traces)
 
     atexit.register(unwatched)
-    sys.meta_path.insert(0, _AfterImport(watch))
+    return watch
+
+
+def _main(plan: str, program: str, *arguments: str) -> int:
+    job, settings, is_module = json.loads(plan)
+    ready = _installing(*settings) if job == "install" else _watching(*settings)
+    sys.meta_path.insert(0, _AfterImport(ready))
     spec: Any = importlib.util.spec_from_file_location("scripts", f"{_TOOLS}/scripts.py")
     spec.loader.exec_module(scripts := importlib.util.module_from_spec(spec))
-    return int(scripts.run_as_main(program, arguments, mode == "module"))
+    return int(scripts.run_as_main(program, arguments, is_module))
 
 
 if __name__ == "__main__":

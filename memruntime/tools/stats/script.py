@@ -34,9 +34,8 @@ def run_script(
     if not is_module:
         check_script(program)
     with tempfile.TemporaryDirectory() as folder:
-        settings = folder, "traces" * traces, "module" * is_module
         process = subprocess.Popen(
-            [sys.executable, child.__file__, *settings, program, *arguments],
+            child.command_line("watch", (folder, traces), program, arguments, is_module),
             env={**os.environ, "MEMRUNTIME_RECORD": "1"},
             stdout=sys.__stderr__ if silence_stdout else None,
         )
