@@ -9,6 +9,7 @@ import pytest
 from pyopencl import Buffer, enqueue_copy
 
 import memruntime as mr
+from memruntime.dropin.installation import install  # before any watch, as in `stats --run`
 from memruntime.dropin.watching import Observer, watch
 
 RW = cl.mem_flags.READ_WRITE
@@ -102,3 +103,18 @@ def test_undoing_restores_pyopencl(queue):
     assert [dict(vars(owner)) for owner in owners] == before
     assert Buffer(queue.context, RW, 8).size == 8
     assert books.live == []
+
+
+def test_the_functions_below_enqueue_copy_take_arguments_either_way(queue, books):
+    """Older libraries call them directly."""
+    host, (one, other) = np.ones(4096, "u1"), (Buffer(queue.context, RW, 4096) for _ in "12")
+    image = cl.create_image(queue.context, RW, FLOATS, (16, 16))
+    with install():
+        cl._cl._enqueue_write_buffer(queue=queue, mem=one, hostbuf=host)
+        cl._cl._enqueue_read_buffer(queue, one, host[:9], 0, None, True)
+        cl._cl._enqueue_copy_buffer(queue, one, other, 8, 0, 0)
+        cl._cl._enqueue_copy_buffer_rect(queue, one, other, (0, 0), (0, 0), (3, 2))
+        cl._cl._enqueue_write_image(queue, image, (0, 0), np.array([16, 16], "u1"), host, 0, 0)
+        cl._cl._enqueue_copy_buffer_to_image(queue, one, image, 0, (0, 0), (2, 1))
+        cl._cl._enqueue_copy_image_to_buffer(queue, image, one, (0, 0), (3, 1), 0).wait()
+    assert [nbytes for _, nbytes in books.moves] == [4096, 9, 8, 6, 4096, 32, 48]

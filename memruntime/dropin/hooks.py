@@ -171,15 +171,15 @@ def _buffer_transfer(installed: Installed, least: int, inward: bool, inner: Any)
     offset = "dst_offset" if inward else "src_offset"
     understood = {offset, "wait_for", "is_blocking"}
 
-    def enqueue(queue: Any, buffer: Any, host: Any, *rest: Any, **named: Any) -> Any:
-        if getattr(host, "nbytes", 0) >= least and not rest and _is_plain(named, understood):
+    def enqueue(queue: Any, mem: Any, hostbuf: Any, *rest: Any, **named: Any) -> Any:
+        if getattr(hostbuf, "nbytes", 0) >= least and not rest and _is_plain(named, understood):
             link = _link_for(installed, queue)
             at, wait_for = named.get(offset, 0), named.get("wait_for")
             if link and (
-                event := link.with_buffer(inner, queue, buffer, host, at, wait_for, inward)
+                event := link.with_buffer(inner, queue, mem, hostbuf, at, wait_for, inward)
             ):
                 return event
-        return inner(queue, buffer, host, *rest, **named)
+        return inner(queue, mem, hostbuf, *rest, **named)
 
     return enqueue
 
@@ -188,15 +188,15 @@ def _image_transfer(installed: Installed, least: int, inward: bool, inner: Any) 
     understood = {"row_pitch", "slice_pitch", "wait_for", "is_blocking"}
 
     def enqueue(
-        queue: Any, image: Any, origin: Any, region: Any, host: Any, *rest: Any, **named: Any
+        queue: Any, mem: Any, origin: Any, region: Any, hostbuf: Any, *rest: Any, **named: Any
     ) -> Any:
-        if getattr(host, "nbytes", 0) >= least and not rest and _is_plain(named, understood):
+        if getattr(hostbuf, "nbytes", 0) >= least and not rest and _is_plain(named, understood):
             link = _link_for(installed, queue)
             pitches = named.get("row_pitch", 0), named.get("slice_pitch", 0)
             call = ImageCall(origin, region, pitches, named.get("wait_for"))
-            if link and (event := link.with_image(inner, queue, image, call, host, inward)):
+            if link and (event := link.with_image(inner, queue, mem, call, hostbuf, inward)):
                 return event
-        return inner(queue, image, origin, region, host, *rest, **named)
+        return inner(queue, mem, origin, region, hostbuf, *rest, **named)
 
     return enqueue
 

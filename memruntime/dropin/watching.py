@@ -300,31 +300,41 @@ def _cutting(inner: Any) -> Any:
     return cut
 
 
-def _host_bytes(host: Any) -> int:
-    return int(host.nbytes if hasattr(host, "nbytes") else memoryview(host).nbytes)
+# Each measure has the parameters of the functions that it is for, which take them by name too.
+def _host_bytes(mem: Any, hostbuf: Any, *rest: Any, **others: Any) -> int:
+    return int(hostbuf.nbytes if hasattr(hostbuf, "nbytes") else memoryview(hostbuf).nbytes)
 
 
-def _region_bytes(image: Any, region: Any) -> int:
-    return int(prod(region) * image.get_image_info(_TEXEL))
+def _copied_bytes(src: Any, dst: Any, byte_count: int = -1, *rest: Any, **others: Any) -> int:
+    return int(min(src.size, dst.size) if byte_count < 0 else byte_count)
 
 
-def _copied_bytes(source: Any, target: Any, byte_count: int = -1, **others: Any) -> int:
-    return int(min(source.size, target.size) if byte_count < 0 else byte_count)
+def _region_bytes(at: int, image: tuple[int, str] | None = None) -> Callable[..., int]:
+    """From the position of `region` after the queue, and the position and name of the image."""
+
+    def measure(*arguments: Any, **named: Any) -> int:
+        def given(position: int, name: str) -> Any:
+            return arguments[position] if position < len(arguments) else named[name]
+
+        unit: int = given(*image).get_image_info(_TEXEL) if image else 1
+        return unit * prod(map(int, given(at, "region")))
+
+    return measure
 
 
 # `enqueue_copy` looks these up at each call, so one that was imported by name is seen too.
 _TRANSFERS: dict[str, tuple[str, Callable[..., int]]] = {
-    "write_buffer": (UPLOAD, lambda buffer, host, **_: _host_bytes(host)),
-    "read_buffer": (DOWNLOAD, lambda buffer, host, **_: _host_bytes(host)),
+    "write_buffer": (UPLOAD, _host_bytes),
+    "read_buffer": (DOWNLOAD, _host_bytes),
     "copy_buffer": (COPY, _copied_bytes),
-    "write_buffer_rect": (UPLOAD, lambda *_, region, **others: int(prod(region))),
-    "read_buffer_rect": (DOWNLOAD, lambda *_, region, **others: int(prod(region))),
-    "copy_buffer_rect": (COPY, lambda *_, region, **others: int(prod(region))),
-    "write_image": (UPLOAD, lambda image, origin, region, host, **_: _region_bytes(image, region)),
-    "read_image": (DOWNLOAD, lambda image, origin, region, host, **_: _region_bytes(image, region)),
-    "copy_image": (COPY, lambda image, target, region, **_: _region_bytes(image, region)),
-    "copy_image_to_buffer": (COPY, lambda image, to, region, **_: _region_bytes(image, region)),
-    "copy_buffer_to_image": (COPY, lambda of, image, region, **_: _region_bytes(image, region)),
+    "write_buffer_rect": (UPLOAD, _region_bytes(4)),
+    "read_buffer_rect": (DOWNLOAD, _region_bytes(4)),
+    "copy_buffer_rect": (COPY, _region_bytes(4)),
+    "write_image": (UPLOAD, _region_bytes(2, (0, "mem"))),
+    "read_image": (DOWNLOAD, _region_bytes(2, (0, "mem"))),
+    "copy_image": (COPY, _region_bytes(4, (0, "src"))),
+    "copy_image_to_buffer": (COPY, _region_bytes(3, (0, "src"))),
+    "copy_buffer_to_image": (COPY, _region_bytes(4, (1, "dest"))),
 }
 
 
