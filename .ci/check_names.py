@@ -13,6 +13,8 @@ from pyopencl import _cl
 
 # Reached only once `driver.create_svm`, which is looked up with a default, has been found.
 GUARDED = {"SVM", "svm_capabilities", "svm_ptr", "buf"}
+# Likewise in dropin/watching.py, which looks for the first of them.
+GUARDED |= {"SVMAllocation", "SVMAllocator", "SVMPool", "PooledSVM", "SVMPointer"}
 
 bound = set(vars(_cl))
 bound.update(name for kind in vars(_cl).values() if isinstance(kind, type) for name in vars(kind))
