@@ -176,3 +176,16 @@ def test_a_size_is_refused_even_after_its_equal_was_taken(sizes):
         plan_grid(*known, 0, False)
     with pytest.raises(mr.Error, match="size"):
         plan_grid(*sizes, 0, False)
+
+
+def test_a_macro_counts_only_for_the_kernels_that_use_it(manager):
+    program = manager.compile(
+        """#define OUTER (INNER + 0)
+        #define INNER get_global_size(0)
+        kernel void asks(global int *out) { out[get_global_id(0)] = OUTER; }
+        kernel void other(global int *out) { out[get_global_id(0)] = 7; }"""
+    )
+    out = manager.zeros(5001, "int32")
+    program.asks(out.size, out)
+    assert (out.numpy() == 5001).all()
+    assert not program._compiled.text.uses_grid("other")

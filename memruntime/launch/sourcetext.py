@@ -163,13 +163,18 @@ class SourceText:
                 if outline.at(start - 1) == "void" and outline.at(start - 2).endswith("kernel"):
                     owners[start:end] = [name] * (end - start)
         found = dict.fromkeys(["", *owners], 0)
+        # A macro counts where it is used, unless its name could be pasted together.
+        traceable = self._plain and "##" not in self._words
+        defines = [each for each in self._shared if traceable and each[:2] == ["#", "define"]]
+        of_macro = _features_by_macro(defines)
         for owner, word in set(zip(owners, outline.code, strict=True)):
-            found[owner] |= _features_of(word)
+            found[owner] |= _features_of(word) | of_macro.get(word, 0)
         for position in _unconst_casts(outline):
             found[owners[position]] |= _CASTS
-        shared = Outline([Line(["", *tokens], 0) for tokens in self._shared])
+        others = [each for each in self._shared if not (traceable and each[:2] == ["#", "define"])]
+        shared = Outline([Line(["", *tokens], 0) for tokens in others])
         for word in set(shared.code):
-            found[""] |= _features_of(word)
+            found[""] |= _features_of(word) | of_macro.get(word, 0)
         found[""] |= _CASTS * bool(_unconst_casts(shared))
         return found
 
@@ -267,6 +272,24 @@ def _features_of(word: str) -> int:
         | _GRID * bool(_GRID_WORD.search(word))
         | _LOCALS * (word in ("local", "__local"))
     )
+
+
+def _features_by_macro(defines: list[list[str]]) -> dict[str, int]:
+    """Each has those of the macros that it names, too."""
+    found: dict[str, int] = defaultdict(int)
+    users = defaultdict(set)
+    for name, *body in (tokens[2:] for tokens in defines if tokens[2:]):
+        found[name] |= _CASTS * bool(_unconst_casts(Outline([Line(["", *body], 0)])))
+        for word in set(body):
+            found[name] |= _features_of(word)
+            users[word].add(name)
+    changed = list(found)
+    for name in changed:  # it grows
+        for user in users[name]:
+            if found[name] & ~found[user]:
+                found[user] |= found[name]
+                changed.append(user)
+    return dict(found)
 
 
 def _unconst_casts(outline: Outline) -> list[int]:
