@@ -7,6 +7,7 @@ import itertools
 import os
 import sys
 import threading
+import time
 import traceback
 
 import isolated
@@ -316,6 +317,7 @@ def sweep(manager, fault, monkeypatch, cases, spills=False):
                 raise AssertionError(place) from error
             for generation in range(3):  # an exception and its frames can form a cycle
                 if live_blocks(manager) != before:
+                    time.sleep(0.05 * (generation == 2))  # a copying thread may still hold them
                     collect(generation)
             assert live_blocks(manager) == before, place
             if not saboteur.struck:

@@ -99,7 +99,7 @@ def test_another_queue_comes_after_the_blocks_earlier_user(fresh):
     [
         lambda whole: whole[1024:2048],
         lambda whole: whole.get_sub_region(1024, 1024),
-        lambda whole: whole[-1024:],
+        lambda whole: whole[3072 - whole.size : 4096],  # it may be larger than was asked for
     ],
 )
 def test_a_part_of_a_pooled_buffer_keeps_its_block(any_manager, cut):
