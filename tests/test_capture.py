@@ -747,19 +747,19 @@ def test_random_functions_under_a_limit_and_in_debug_mode(fresh, paths, options)
 def test_textures_of_odd_widths_lie_in_the_arena_wherever_images_alias(fresh, width):
     """With padded rows, where the driver needs them. Elsewhere they are images, and as right."""
     manager = fresh(paths="shared_images=0")
-    step = manager.compile(
-        """kernel void step(write_only image2d_t out, read_only image2d_t in) {
+    widen = manager.compile(
+        """kernel void widen(write_only image2d_t out, read_only image2d_t in) {
             int2 at = (int2)(get_global_id(0), get_global_id(1));
             write_imagef(out, at, read_imagef(in, at) + get_image_width(in));
         }"""
-    ).step
+    ).widen
 
     @manager.capture
     def chain(x):
         for height in (9, 8, 7, 6):
             given = manager.empty((height, width, 4), scope="global.texture").copy_from(x[:height])
             made = manager.empty_like(given)
-            step((width, height), made, given)
+            widen((width, height), made, given)
             x[:height] = made
 
     data = np.arange(9 * width * 4, dtype="f4").reshape(9, width, 4)
