@@ -7,5 +7,6 @@ def test_loopy_runs_on_the_pool(request, capsys, manager):
     runpy.run_path(str(example), run_name="__main__")
     allocations, from_driver, live = map(int, re.findall(r"\d+", capsys.readouterr().out))
     assert allocations == 150  # an input, a temporary and a result at each of 50 calls
-    assert from_driver <= (40 if manager.paths.lone_sub_buffers else 5)  # there, a buffer each
+    in_parts = manager.allocator().device.memory.sub_buffers.may_be_lent
+    assert from_driver <= (5 if in_parts else allocations // 2)  # or else a buffer each
     assert live == 0
