@@ -15,6 +15,8 @@ from pyopencl import _cl
 GUARDED = {"SVM", "svm_capabilities", "svm_ptr", "buf"}
 # Likewise in dropin/watching.py, which looks for the first of them.
 GUARDED |= {"SVMAllocation", "SVMAllocator", "SVMPool", "PooledSVM", "SVMPointer"}
+# launch/shifting.py catches the AttributeError.
+GUARDED |= {"max_global_variable_size", "GLOBAL_VARIABLE_TOTAL_SIZE"}
 
 bound = set(vars(_cl))
 bound.update(name for kind in vars(_cl).values() if isinstance(kind, type) for name in vars(kind))
