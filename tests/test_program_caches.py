@@ -38,7 +38,7 @@ def builds(monkeypatch):
 @pytest.fixture
 def disk(monkeypatch, tmp_path):
     monkeypatch.setattr(binaries, "worth_keeping", lambda device: True)
-    monkeypatch.setattr(binaries.platformdirs, "user_cache_path", lambda *_, **__: tmp_path / "c")
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda *_, **__: tmp_path / "c")
     return tmp_path / "c" / "programs"
 
 

@@ -13,10 +13,10 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import platformdirs
 import pyopencl as cl
 
 from memruntime.device.includes import Includes
+from memruntime.host.folders import cache_folder
 
 MAX_BYTES = 128 << 20
 MAX_FILES = 1024
@@ -37,7 +37,7 @@ def entry_for(device: cl.Device, source: str, options: str, includes: Includes) 
     settings = sorted(item for item in os.environ.items() if item[0].startswith("CL_CONFIG_"))
     settings += [("", value) for value in includes.environment]
     identity = _FORMAT, driver, device.extensions, settings, source, options, includes.files
-    folder = platformdirs.user_cache_path("memruntime", appauthor=False) / "programs"
+    folder = cache_folder() / "programs"
     return folder / hashlib.sha256(ascii(identity).encode()).hexdigest()
 
 

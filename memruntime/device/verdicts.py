@@ -15,6 +15,8 @@ from pathlib import Path
 
 import pyopencl as cl
 
+from memruntime.host.folders import cache_folder
+
 _known: dict[bytes, bool] = {}
 
 
@@ -41,9 +43,7 @@ def remembered(
 
 def _file(question: bytes) -> Path | None:
     try:
-        import platformdirs  # it is slow to import
-
-        folder = platformdirs.user_cache_path("memruntime", appauthor=False)
+        folder = cache_folder()
     except (OSError, RuntimeError):  # a user with no home
         return None
     return folder / f"{zlib.crc32(question):08x}.verdict" if folder.is_absolute() else None

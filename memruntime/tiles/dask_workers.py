@@ -20,6 +20,7 @@ import pyopencl as cl
 
 from memruntime.device.discovery import devices, select
 from memruntime.device.identity import describe, kind
+from memruntime.host.folders import cache_folder
 from memruntime.manager import MemoryManager, default_manager
 
 _runs_tasks = False
@@ -97,9 +98,8 @@ def _expected_sharers() -> int:
 def _sign(choose: Callable[[list[str]], str]) -> tuple[str, list[str]]:
     """Enter the device that `choose` picks from the other live workers' devices. Gives both."""
     import locket
-    import platformdirs
 
-    folder = platformdirs.user_cache_path("memruntime", appauthor=False)
+    folder = cache_folder()
     path = folder / f"workers-{platform.node()}.json"
     cluster, me, rows = _cluster(), os.getpid(), []
     with contextlib.ExitStack() as held:
