@@ -24,6 +24,7 @@ import pytest
 from oracle import SLOW_KERNEL, TEXTURE, assert_same, random_bits, read_by_kernel
 
 import memruntime as mr
+from memruntime.device import compiler, driver
 
 MIB = 1 << 20
 
@@ -282,6 +283,29 @@ def survive_interrupts(paths, count, spill=""):
             break
         faulthandler.dump_traceback_later(40, exit=True)
     assert_same(bystander.numpy(), data)
+
+
+def interrupt_as_locks_are_taken():
+    """pyopencl takes locks of its own, and Python's import lock, each time that it makes a kernel."""
+    manager, other = mr.MemoryManager(), ThreadPoolExecutor(1)
+    program = compiler.build(manager.context, manager.device, SLOW_KERNEL, "")
+    other.submit(bool).result()
+
+    def profile(frame, event, function):
+        taken = event == "c_return" and function.__name__ in ("acquire", "acquire_lock")
+        if taken and next(counter) == nth:
+            raise KeyboardInterrupt
+
+    faulthandler.dump_traceback_later(40, exit=True)
+    for nth in itertools.count():
+        counter = itertools.count()
+        sys.setprofile(profile)
+        with contextlib.suppress(KeyboardInterrupt):
+            driver.create_kernel(program, "slowly")
+        sys.setprofile(None)
+        assert other.submit(driver.create_kernel, program, "slowly").result(20).num_args == 4
+        if next(counter) <= nth:
+            break
 
 
 def interrupt_large_transfers(paths, count):

@@ -498,6 +498,10 @@ def test_random_interrupts(paths, spill):
     isolated.run_alone(isolated.survive_interrupts, paths, "3000" if EXHAUSTIVE else "200", spill)
 
 
+def test_an_interrupt_leaves_no_lock_of_pyopencls_or_pythons_held():
+    isolated.run_alone(isolated.interrupt_as_locks_are_taken)
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="it cannot signal one thread")
 @pytest.mark.parametrize("paths", ["", "gpu"])
 def test_ctrl_c_during_large_transfers(paths):

@@ -92,7 +92,7 @@ def translated(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def create_kernel(program: Any, name: str) -> Any:
-    """pyopencl looks up how to call it on disk, under a lock."""
+    """pyopencl looks up how to call it on disk, under a lock of its own and Python's import lock."""
     return sheltered(functools.partial(cl.Kernel, program, name))
 
 

@@ -138,8 +138,8 @@ if hasattr(os, "register_at_fork"):
 
 
 def sheltered(work: Callable[[], Any]) -> Any:
-    """`work()` where no signal reaches it. On CPython 3.14 one can leave a `with lock:` held."""
-    if sys.version_info < (3, 14) or threading.current_thread() is not threading.main_thread():
+    """`work()` where no signal reaches it, for others' code that one could leave holding a lock."""
+    if threading.current_thread() is not threading.main_thread() or sys.is_finalizing():
         return work()
     outcomes: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
 
