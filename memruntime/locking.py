@@ -1,6 +1,7 @@
 """Holding a lock so that no interrupt can leave it held.
 
 `with lock:` is not enough: CPython 3.14 looks for signals between taking it and entering the block.
+CPython 3.10 does so on the way to a `finally`, and then skips it, unless it begins with a `try`.
 """
 
 from __future__ import annotations

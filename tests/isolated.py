@@ -283,6 +283,33 @@ def survive_interrupts(paths, count, spill=""):
             break
         faulthandler.dump_traceback_later(40, exit=True)
     assert_same(bystander.numpy(), data)
+    texture = buffer = exported = ballast = bystander = None
+    gc.collect()
+    manager.allocator().trim()
+    assert manager.allocator().stats().reserved_bytes == 0
+
+
+def interrupt_refused_calls(count):
+    """CPython 3.10 can skip a `finally` if a signal comes while another exception is on its way."""
+    manager, other = mr.MemoryManager(limit=MIB), ThreadPoolExecutor(1)
+    allocator, released = manager.allocator(), manager.zeros(8, "uint8")
+    released.storage.release()
+    allocator.pool._rescue = None  # its collection would take all the time
+    calls = [lambda: released.fill(1), lambda: allocator.alloc(2 * MIB)]
+    due = []
+    signal.signal(signal.SIGALRM, lambda *frame: due.pop()(*frame))
+    sys.unraisablehook = report_all_but_interrupts
+    faulthandler.dump_traceback_later(100, exit=True)
+    for call in calls * int(count):
+        with contextlib.suppress(KeyboardInterrupt):
+            due.append(signal.default_int_handler)
+            signal.setitimer(signal.ITIMER_REAL, 1e-4)
+            while due:
+                with contextlib.suppress(mr.Error):
+                    call()
+        assert other.submit(lambda: manager.zeros(8, "uint8").numpy()).result(20).sum() == 0
+    allocator.trim()
+    assert allocator.stats().reserved_bytes == 0
 
 
 def interrupt_as_locks_are_taken():

@@ -13,12 +13,16 @@ import traceback
 import isolated
 import numpy as np
 import pyopencl as cl
+import pyopencl.array
 import pytest
-from oracle import TEXTURE, assert_same, random_bits, read_by_kernel, write_by_kernel
+from oracle import SLOW_KERNEL, TEXTURE, assert_same, random_bits, read_by_kernel, write_by_kernel
 
 import memruntime as mr
-from memruntime.device import discovery, driver
+from memruntime.allocators import pool
+from memruntime.device import compiler, discovery, driver
 from memruntime.host import workers
+from memruntime.interop import leases
+from memruntime.storage import heap, storage
 from memruntime.transfer import images, link, staging
 
 pytestmark = pytest.mark.usefixtures("quick_collections")
@@ -388,9 +392,9 @@ def test_an_unviewed_image_is_saved_with_no_memory_to_spare(fresh, paths, give_u
     assert_same(storage.view(data.shape, "uint8").numpy(), data)
 
 
-def interrupted(action, nth):
-    """Raise KeyboardInterrupt at the `nth` point of a transfer where Python looks for signals."""
-    files, counter = {module.__file__ for module in (link, workers, images)}, itertools.count()
+def interrupted(action, nth, modules=(link, workers, images)):
+    """Raise KeyboardInterrupt at the `nth` point in them where Python looks for signals."""
+    files, counter = {module.__file__ for module in modules}, itertools.count()
 
     def profile(frame, event, argument):
         code = frame.f_code
@@ -406,6 +410,50 @@ def interrupted(action, nth):
     finally:
         sys.setprofile(None)
     return None
+
+
+@pytest.mark.parametrize("paths", ["", "gpu,eager"])
+@pytest.mark.parametrize("remedy", ["trim", "shortage"])
+def test_a_block_that_an_interrupt_lost_comes_back(fresh, monkeypatch, paths, remedy):
+    manager, discarded = fresh(paths=paths, limit=1 << 20), []
+    allocator, data = manager.allocator(), np.arange(1024, dtype="int32")
+    bystander = manager.asarray(data)
+    monkeypatch.setattr(sys, "unraisablehook", lambda event: discarded.append(event.exc_type))
+
+    def churn():
+        manager.empty(300_000, "uint8")
+        manager.empty((128, 128, 4), "float32", TEXTURE)
+        allocator(200_000)
+        allocator.pool.recover_lost()
+
+    for nth in itertools.count():
+        churn()
+        discarded.clear()
+        struck = bool(interrupted(churn, nth, (pool, storage, leases, heap)) or discarded)
+        assert set(discarded) <= {KeyboardInterrupt}
+        if remedy == "trim":
+            allocator.trim()
+            assert live_blocks(manager) == 1, f"after interrupt {nth}"
+        else:
+            manager.empty(manager.limit - 65536, "uint8")
+        assert_same(bystander.numpy(), data)
+        if not struck:
+            break
+    assert nth > 50
+
+
+def test_a_lost_block_is_reused_only_after_other_queues(fresh, monkeypatch):
+    manager = fresh()
+    allocator, other = manager.allocator(), cl.CommandQueue(manager.context)
+    slowly = cl.Kernel(compiler.build(manager.context, manager.device, SLOW_KERNEL, ""), "slowly")
+    arrays = [pyopencl.array.zeros(other, 1, "uint32", allocator=allocator)]
+    done = slowly(other, (1,), None, *[arrays[0].data] * 2, np.uint32(1), np.uint32(30_000_000))
+    monkeypatch.setattr(sys, "unraisablehook", bool)
+    interrupted(arrays.clear, 0, [leases])
+    assert live_blocks(manager) == 1
+    allocator.trim()
+    assert done.command_execution_status == cl.command_execution_status.COMPLETE
+    assert live_blocks(manager) == 0
 
 
 def wait_for_stragglers(manager):
@@ -496,6 +544,11 @@ def test_a_device_whose_images_hold_nothing(fresh, monkeypatch):
 @pytest.mark.parametrize(("paths", "spill"), [("", ""), ("gpu,eager", ""), ("eager", "spill")])
 def test_random_interrupts(paths, spill):
     isolated.run_alone(isolated.survive_interrupts, paths, "3000" if EXHAUSTIVE else "200", spill)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no interval timer")
+def test_interrupts_while_an_error_is_raised():
+    isolated.run_alone(isolated.interrupt_refused_calls, "1500")
 
 
 def test_an_interrupt_leaves_no_lock_of_pyopencls_or_pythons_held():

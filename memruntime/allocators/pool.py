@@ -11,13 +11,15 @@ Settling a small block only makes its range a spare, for the next request that r
 size. The policy hears of spares before it places a large block, grows, or is looked at.
 
 The truth is `slabs`, `live` and each block's place, and each changes in one line. After an
-interrupt, everything else is derived from them again.
+interrupt, everything else is derived from them again. One that falls between the pool and a block's
+owner leaves a block that only the books refer to, which `recover_lost` finds by just that.
 """
 
 from __future__ import annotations
 
 import itertools
 import threading
+import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable
 from functools import partial
@@ -41,6 +43,7 @@ from memruntime.errors import ArgumentError, CorruptionError, OutOfMemoryError, 
 from memruntime.locking import locked
 
 Rescue = Callable[[Callable[[], Block], int], Block]
+Book = dict[Block, None]
 T = TypeVar("T")
 
 _LARGEST_SPARE = 64 << 10  # larger blocks waste less if they are merged and placed anew
@@ -91,6 +94,7 @@ class Pool:
         self._pinned: deque[Block] = deque()  # freed, but still in use
         self._spares: defaultdict[int, list[Block]] = defaultdict(list)  # by size; still in `live`
         self._splits: dict[Slab, dict[Block, None]] = {}  # the slabs that can have spares
+        self._doubted: list[tuple[Book, list[weakref.ref[Block]]]] = []  # the entries set aside
         self._caching = False
         self._refusal: str | None = None
         self.lock = self.budget.lock
@@ -130,6 +134,10 @@ class Pool:
         self._exclusively(self._drop_idle)
         if compact and not self._refusal:
             self._exclusively(self._compact)
+
+    def recover_lost(self) -> None:
+        """Free the blocks that nobody is left to give back."""
+        self._exclusively(self._recover_lost)
 
     def detach(self, block: Block) -> bool:
         """Leave a block its slab until it is freed, if it is alone in one of about its size."""
@@ -265,6 +273,7 @@ class Pool:
                 self.peak_requested = self.requested
             return block
         except OutOfMemoryError:
+            self._busy = False  # see `locking`
             raise
         except BaseException:  # an interrupt can land between any two lines
             self._damaged = True
@@ -305,6 +314,7 @@ class Pool:
             self._settle_frees()
             return change(*arguments)
         except OutOfMemoryError:
+            self._busy = False  # see `locking`
             raise
         except BaseException:
             self._damaged = True
@@ -314,8 +324,29 @@ class Pool:
             self._busy = False
 
     def _repair(self) -> None:
+        self._refill_books()
         self._rebuild()
         self._damaged = False
+
+    def _recover_lost(self) -> None:
+        pinned = [weakref.ref(self._pinned.popleft()) for _ in range(len(self._pinned))]
+        self._doubted = [(book, list(map(weakref.ref, list(book)))) for book in self._books()]
+        for book, entries in self._doubted:
+            for entry in entries:  # not `clear`, as a finaliser may have added one
+                del book[entry()]  # type: ignore[arg-type]
+        self._pinned.extend(block for entry in pinned if (block := entry()))
+        if not self._refill_books():
+            self._repair()
+
+    def _refill_books(self) -> bool:
+        """Whether all that was set aside is still there."""
+        whole = True
+        for book, entries in self._doubted:
+            blocks = [block for entry in entries if (block := entry())]
+            book.update(dict.fromkeys(blocks))
+            whole &= len(blocks) == len(entries)
+        self._doubted = []
+        return whole
 
     def _settle_frees(self, keep_spares: bool = False) -> None:
         if self._damaged:
@@ -431,6 +462,10 @@ class Pool:
     def _detach(self, block: Block) -> None:
         block.key = Request(block.charged, block.length, None, WHOLE)  # as the warm path sees it
         block.slab.placement = WHOLE
+
+    def _books(self) -> list[Book]:
+        """All that list live blocks."""
+        return [self.live]
 
     def _reset_peaks(self) -> None:
         self.peak_requested, self.peak_reserved = self.requested, self.reserved

@@ -28,7 +28,7 @@ from memruntime.allocators.growth import HUGE_SHARE, GrowingPool
 from memruntime.allocators.images import ImageShelf
 from memruntime.allocators.loops import NOTABLE_SHARE
 from memruntime.allocators.moving import SHARED_SLAB
-from memruntime.allocators.pool import round_up
+from memruntime.allocators.pool import Book, round_up
 from memruntime.allocators.slabset import Hole, SlabSet
 from memruntime.errors import OutOfMemoryError
 
@@ -207,6 +207,9 @@ class PooledPool(GrowingPool):
             self._drop_empty(heap)
         self._release_all(self._images.clear())
         self._release_all(self._buffers.clear())
+
+    def _books(self) -> list[Book]:
+        return [self.live, *(book for heap in self._heaps for book in heap.blocks.values())]
 
     def _blocks_by_slab(self) -> dict[Slab, list[Block]]:
         blocks: dict[Slab, list[Block]] = {}

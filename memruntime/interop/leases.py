@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import weakref
 from collections import deque
 from typing import Any
 
@@ -63,6 +64,8 @@ class Lease:
         """From now on that queue may use the memory, so it follows what came before on ours."""
         device, address = self.storage.allocator.device, queue.int_ptr
         if address != device.queue.int_ptr and address not in self.queues:
+            lent = weakref.ref(self.parent or self), self.block, self.queues
+            self.storage.allocator.runtime.on_other_queues.setdefault(id(self.queues), lent)
             self.queues[address] = own = own_reference(queue)
             join_queues(own, device.queue)
             if self.storage.replicas is not None:
@@ -83,8 +86,10 @@ class Lease:
         else:
             if self.queues:
                 follow_queues(storage.allocator.device, self.queues)
-                if self.parent is None and storage.replicas is not None:
-                    storage.replicas.sharers.pop(id(self.queues), None)
+                if self.parent is None:
+                    storage.allocator.runtime.on_other_queues.pop(id(self.queues), None)
+                    if storage.replicas is not None:
+                        storage.replicas.sharers.pop(id(self.queues), None)
             for exposure in self.exposures:
                 exposure.end(storage.replicas)  # type: ignore[arg-type]
         block.slab.after, storage.allocator.runtime.drained = None, False

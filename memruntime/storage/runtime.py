@@ -91,6 +91,8 @@ class Runtime:
         self.heaps: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         self.mirrored: weakref.WeakSet[Replicas] = weakref.WeakSet()  # may hold unviewed images
         self.adopted: weakref.WeakValueDictionary[int, Replicas] = weakref.WeakValueDictionary()
+        # A weak reference to each lease, its block and its queues, in case its end is interrupted.
+        self.on_other_queues: dict[int, tuple[Callable[[], object], Block, Any]] = {}
         self.recorders: dict[int, Recorder] = {}  # by thread
         self.watches_allocations = spill is not None  # or there is a recorder
         self.transfers: deque[InFlight] = deque()
@@ -135,9 +137,9 @@ class Runtime:
         except cl.Error as error:
             raise driver.translate(error) from error
         finally:
-            if depth is not None:
-                self.depth = depth
-            try:  # noqa: SIM105
+            try:
+                if depth is not None:
+                    self.depth = depth
                 lock.release()
             except RuntimeError:
                 pass

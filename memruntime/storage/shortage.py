@@ -13,6 +13,7 @@ from memruntime.allocators.blocks import Block
 from memruntime.allocators.stats import format_bytes
 from memruntime.errors import OutOfMemoryError
 from memruntime.layout.dtypes import Array, DType
+from memruntime.storage.replicas import follow_queues
 from memruntime.storage.runtime import Runtime, runtimes
 
 _HOLDERS_SHOWN = 5
@@ -49,6 +50,16 @@ def prune_mirrors(runtime: Runtime) -> None:
                     runtime.in_use.remove(replicas)
 
     runtime.unrecorded(prune)
+
+
+def recover_lost(runtime: Runtime) -> None:
+    """Take back the blocks that an interrupt has left with no owner."""
+    lent = runtime.on_other_queues
+    for key, queues in [(key, each[2]) for key, each in lent.copy().items() if not each[0]()]:
+        follow_queues(runtime.device, queues)
+        lent.pop(key, None)
+    for heap in list(runtime.heaps.values()):
+        heap.pool.recover_lost()
 
 
 def host_array(runtime: Runtime, shape: tuple[int, ...], dtype: DType, pooled: bool) -> Array:
@@ -108,6 +119,7 @@ def _drop_caches(runtime: Runtime, nbytes: int) -> bool:
 
 def _collect_garbage(runtime: Runtime, nbytes: int) -> bool:
     gc.collect()
+    recover_lost(runtime)
     prune_mirrors(runtime)
     return _drop_caches(runtime, nbytes)
 
