@@ -297,16 +297,17 @@ def interrupt_refused_calls(count):
     allocator.pool._rescue = None  # its collection would take all the time
     calls = [lambda: released.fill(1), lambda: allocator.alloc(2 * MIB)]
     due = []
-    signal.signal(signal.SIGALRM, lambda *frame: due.pop()(*frame))
+    signal.signal(signal.SIGALRM, lambda *frame: due and due.pop()(*frame))
     sys.unraisablehook = report_all_but_interrupts
     faulthandler.dump_traceback_later(100, exit=True)
     for call in calls * int(count):
         with contextlib.suppress(KeyboardInterrupt):
             due.append(signal.default_int_handler)
-            signal.setitimer(signal.ITIMER_REAL, 1e-4)
+            signal.setitimer(signal.ITIMER_REAL, 1e-4, 0.1)  # Python can miss one on another thread
             while due:
                 with contextlib.suppress(mr.Error):
                     call()
+        signal.setitimer(signal.ITIMER_REAL, 0)
         assert other.submit(lambda: manager.zeros(8, "uint8").numpy()).result(20).sum() == 0
     allocator.trim()
     assert allocator.stats().reserved_bytes == 0

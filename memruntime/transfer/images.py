@@ -259,8 +259,7 @@ def _mapped(
     runtime: Runtime, image: ImageSlab, origin: Any, region: Any, data: Array, inward: bool
 ) -> None:
     queue = runtime.device.queue
-    # Not INVALIDATE, with which an interrupt would leave bytes that are neither old nor new.
-    flags = cl.map_flags.WRITE if inward else cl.map_flags.READ
+    flags = link.map_flags(inward)
     first, event, pitch, plane_pitch = driver.map_image(
         queue, image.handle, flags, origin, region, (1,), BYTE, "C", None, None, False
     )

@@ -47,7 +47,7 @@ def exchange(runtime: Runtime, block: Any, offset: int, array: Array, inward: bo
         def move(at: int, data: Array) -> list[cl.Event]:
             return [enqueue(queue, buffer, data, base + at, None, False)]
 
-        in_parts(runtime, as_bytes(array) if contiguous else array, move, inward, stage=True)
+        in_parts(runtime, as_bytes(array) if contiguous else array, move, inward)
     slab.after = []
 
 
@@ -71,7 +71,7 @@ def _large_shared(
 def _by_mapping(runtime: Runtime, buffer: Any, start: int, array: Array, inward: bool) -> None:
     """An integrated GPU's buffer is host memory, so a mapping copies nothing."""
     queue = runtime.device.queue
-    flags = cl.map_flags.WRITE_INVALIDATE_REGION if inward else cl.map_flags.READ
+    flags = map_flags(inward)
     data, _ = driver.map_buffer(queue, buffer, flags, start, (array.nbytes,), BYTE)
     try:
         mapped: Array = np.ndarray(array.shape, array.dtype, data)
@@ -81,18 +81,18 @@ def _by_mapping(runtime: Runtime, buffer: Any, start: int, array: Array, inward:
         data.base.release(queue).wait()
 
 
+def map_flags(inward: bool) -> int:
+    """Not INVALIDATE, with which an interrupt would leave bytes that are neither old nor new."""
+    return cl.map_flags.WRITE if inward else cl.map_flags.READ
+
+
 def in_parts(
-    runtime: Runtime,
-    array: Array,
-    move: Move,
-    inward: bool,
-    limit: int | None = None,
-    stage: bool = False,
+    runtime: Runtime, array: Array, move: Move, inward: bool, limit: int | None = None
 ) -> None:
     """Hand `array` to `move` in parts: whole rows if it is 2D, of at most `limit` bytes."""
     events: list[cl.Event] = []  # dropping one would also wait, but with the GIL held
     try:
-        if stage or not array.flags.c_contiguous or wants_pinning(runtime, array, inward):
+        if not array.flags.c_contiguous or wants_pinning(runtime, array, inward):
             staged(runtime, array, move, inward, limit)
             return
         for at, _, key in parts_of(array.shape, array.dtype, limit or array.nbytes, True):
