@@ -17,6 +17,7 @@ import pyopencl as cl
 
 from memruntime.errors import DeviceError, Error, OutOfMemoryError
 from memruntime.host.workers import sheltered
+from memruntime.layout.strides import dense_strides
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -94,6 +95,16 @@ def translated(function: Callable[P, T]) -> Callable[P, T]:
 def create_kernel(program: Any, name: str) -> Any:
     """pyopencl looks up how to call it on disk, under a lock of its own and Python's import lock."""
     return sheltered(functools.partial(cl.Kernel, program, name))
+
+
+def array_over(queue: Any, context: Any, data: Any, form: Any, offset: int, allocator: Any) -> Any:
+    """A pyopencl array. Its constructor would check the shape again, which takes most of its time."""
+    import pyopencl.array
+
+    strides = dense_strides(form.shape, form.dtype.itemsize) if form.contiguous else form.strides
+    known = {"_fast": True, "_size": form.size, "_context": context, "_queue": queue}
+    array: Any = pyopencl.array.Array
+    return array(None, form.shape, form.dtype, "C", allocator, data, offset, strides, **known)
 
 
 def parent_of(buffer: Any) -> Any:

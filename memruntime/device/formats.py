@@ -121,6 +121,7 @@ class Formats:
         channels = orders[found.channel_order]
         return Format.of(np.dtype(name), normalized, channels, channels)
 
+    @driver.translated
     def _search(self, dtype: DType, normalized: bool, channels: int) -> Format:
         device = self._queue.device
         what = "images"

@@ -6,6 +6,7 @@ The library sees every image as a stack of rows, plane after plane. Only `boxes`
 from __future__ import annotations
 
 from math import prod
+from operator import le
 from typing import Any, NamedTuple
 
 import pyopencl as cl
@@ -114,7 +115,6 @@ class ImageShapes:
             LAYERS: (*flat, device.image_max_array_size),
         }
 
-    @driver.translated
     def of(self, form: Form) -> ImageShape:
         """Raises if this device cannot have such a texture."""
         shape = self.known.get(form)
@@ -138,7 +138,7 @@ class ImageShapes:
             raise
 
     def _holds(self, scope: str, extent: tuple[int, ...]) -> bool:
-        return all(a <= b for a, b in zip(extent, self._limits[_kind(scope)], strict=True))
+        return all(map(le, extent, self._limits[_kind(scope)]))
 
     def _too_large(self, form: Form, extent: tuple[int, ...]) -> Error:
         limit = self._limits[_kind(form.scope)]

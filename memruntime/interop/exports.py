@@ -115,8 +115,6 @@ def raw_handle(view: View, queue: cl.CommandQueue | None) -> Iterator[Any]:
 
 
 def to_pyopencl(view: View) -> pyopencl.array.Array:
-    import pyopencl.array
-
     hooks.hook_arrays()
     layout, heap = view.layout, view.storage.allocator
     view.storage.check_usable()
@@ -131,15 +129,11 @@ def to_pyopencl(view: View) -> pyopencl.array.Array:
         data = export(View(view.storage, layout_of(layout.nbytes, BYTE, offset=layout.start)))
     if layout.size and data is None:
         data, offset = export(every_byte(view)), layout.offset
-    return pyopencl.array.Array(
-        heap.device.public_queue,
-        layout.shape,
-        layout.dtype,
-        allocator=heap,
-        data=data,
-        offset=offset,
-        strides=None if layout.contiguous else layout.strides,
+    device = heap.device
+    array: pyopencl.array.Array = driver.array_over(
+        device.public_queue, device.context, data, layout.form, offset, heap
     )
+    return array
 
 
 def _exported(replicas: Replicas, layout: Layout, leases: list[Lease]) -> Any:

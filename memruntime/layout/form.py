@@ -23,6 +23,7 @@ from memruntime.layout.strides import Shape, ShapeLike
 class Form:
     __slots__ = (
         "__weakref__",
+        "_fold",
         "above",
         "below",
         "contiguous",
@@ -43,6 +44,7 @@ class Form:
         self.dtype = dtype
         self.scope = scope
         self.normalized = normalized
+        self._fold: Fold | None = None
         self.size = prod(shape)
         self.nbytes = self.size * dtype.itemsize
         self.contiguous = not self.size or rules.is_contiguous(shape, strides, dtype.itemsize)
@@ -56,27 +58,31 @@ class Form:
         """Raises if a derived view is no legal texture."""
         if self.scope == GLOBAL:
             return Fold((self.size, 1), 1)
-        check_texture_dtype(self.dtype, self.normalized)
-        return fold(self.shape, self.scope)
+        if self._fold is None:
+            check_texture_dtype(self.dtype, self.normalized)
+            self._fold = fold(self.shape, self.scope)
+        return self._fold
 
     def __reduce__(self) -> tuple[Any, ...]:
         return form_of, (self.shape, self.strides, self.dtype, self.scope, self.normalized)
 
 
-_alive: weakref.WeakValueDictionary[tuple[Any, ...], Form] = weakref.WeakValueDictionary()
+_alive: dict[tuple[Any, ...], weakref.ref[Form]] = {}  # a WeakValueDictionary is slower
 
 
 @functools.lru_cache(maxsize=4096)
 def form_of(shape: Shape, strides: Shape, dtype: DType, scope: str, normalized: bool) -> Form:
     key = shape, strides, dtype, scope, normalized
-    return _alive.setdefault(key, Form(*key))
+    new = Form(*key)
+    return _alive.setdefault(key, weakref.ref(new, functools.partial(_alive.pop, key)))() or new
 
 
 def dense_form(shape: ShapeLike, dtype: DTypeLike, scope: str, normalized: bool) -> Form:
     """Checks what a caller gave."""
     shape, dtype = rules.as_shape(shape), device_dtype(dtype)
-    check_scope(scope)
-    if scope == GLOBAL and normalized:
+    if scope != GLOBAL:
+        check_scope(scope)
+    elif normalized:
         raise ArgumentError("normalized=True is for textures; add scope='global.texture'")
     form = form_of(
         shape, rules.dense_strides(shape, dtype.itemsize), dtype, scope, bool(normalized)

@@ -39,7 +39,7 @@ def integers(values: Any, what: str) -> Shape:
 
 
 def as_shape(shape: ShapeLike) -> Shape:
-    result = integers(shape, "a shape")
+    result = (shape,) if type(shape) is int else integers(shape, "a shape")
     if len(result) > MAX_RANK:
         raise ArgumentError(f"a shape has at most {MAX_RANK} axes, not {len(result)}")
     if result and min(result) < 0:
@@ -64,8 +64,11 @@ def dense_strides(shape: Shape, itemsize: int) -> Shape:
 
 
 def is_contiguous(shape: Shape, strides: Shape, itemsize: int) -> bool:
-    for length, stride in zip(shape[::-1], strides[::-1], strict=True):
-        if stride != itemsize and length != 1:
+    axis = len(shape)
+    while axis:
+        axis -= 1
+        length = shape[axis]
+        if strides[axis] != itemsize and length != 1:
             return False
         itemsize *= length
     return True
