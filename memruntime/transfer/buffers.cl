@@ -100,6 +100,10 @@ kernel void copy(ARGUMENTS) {
         global UNIT *b = out + j * TO1;
         if (TO0 == 1 && FROM0 == 1) {
             for (long i = 0; i < count0; i++) b[i] = a[i];
+        } else if (TO0 != 1 && sizeof(UNIT) > 1) {
+            // Vectors would be stored by scattering, which takes up to three times as long.
+#pragma clang loop vectorize(disable) unroll_count(8)
+            for (long i = 0; i < count0; i++) b[i * TO0] = a[i * FROM0];
         } else {
             for (long i = 0; i < count0; i++) b[i * TO0] = a[i * FROM0];
         }
