@@ -67,7 +67,7 @@ def blocked():
         def open_gate():
             gate.set_status(cl.command_execution_status.COMPLETE)
 
-        rescuer = threading.Timer(5, lambda: (waited.set(), open_gate()))
+        rescuer = threading.Timer(20, lambda: (waited.set(), open_gate()))
         cl.enqueue_barrier(queue, wait_for=[gate])
         rescuer.start()
         try:
