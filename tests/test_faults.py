@@ -439,7 +439,33 @@ def test_a_block_that_an_interrupt_lost_comes_back(fresh, monkeypatch, paths, re
         assert_same(bystander.numpy(), data)
         if not struck:
             break
-    assert nth > 50
+    assert nth > 20
+
+
+def test_a_collection_during_a_trim_frees_a_block_only_once(fresh):
+    manager = fresh()
+    allocator, bystander = manager.allocator(), manager.zeros(1024)
+
+    def collect(frame, event, argument):
+        if frame.f_code.co_filename == pool.__file__ and next(counter) == nth:
+            gc.collect()
+
+    for nth in itertools.count():
+        cycle, counter = [manager.empty(1024)], itertools.count()
+        cycle.append(cycle)
+        del cycle
+        sys.setprofile(collect)
+        try:
+            allocator.pool.recover_lost()
+        finally:
+            sys.setprofile(None)
+        gc.collect()
+        tensors = [manager.empty(1024).fill(value) for value in range(3)]
+        assert [each[0].item() for each in (bystander, *tensors)] == [0, 0, 1, 2]
+        assert live_blocks(manager) == 4
+        del tensors
+        if next(counter) <= nth:
+            break
 
 
 def test_a_lost_block_is_reused_only_after_other_queues(fresh, monkeypatch):

@@ -18,11 +18,12 @@ owner leaves a block that only the books refer to, which `recover_lost` finds by
 from __future__ import annotations
 
 import itertools
+import sys
 import threading
-import weakref
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable
 from functools import partial
+from operator import sub
 from typing import Any, TypeVar
 
 from memruntime.allocators.blocks import (
@@ -94,7 +95,6 @@ class Pool:
         self._pinned: deque[Block] = deque()  # freed, but still in use
         self._spares: defaultdict[int, list[Block]] = defaultdict(list)  # by size; still in `live`
         self._splits: dict[Slab, dict[Block, None]] = {}  # the slabs that can have spares
-        self._doubted: list[tuple[Book, list[weakref.ref[Block]]]] = []  # the entries set aside
         self._caching = False
         self._refusal: str | None = None
         self.lock = self.budget.lock
@@ -137,7 +137,8 @@ class Pool:
 
     def recover_lost(self) -> None:
         """Free the blocks that nobody is left to give back."""
-        self._exclusively(self._recover_lost)
+        if getattr(sys, "_is_gil_enabled", lambda: True)():  # or else counts are not exact
+            self._exclusively(self._recover_lost)
 
     def detach(self, block: Block) -> bool:
         """Leave a block its slab until it is freed, if it is alone in one of about its size."""
@@ -324,29 +325,21 @@ class Pool:
             self._busy = False
 
     def _repair(self) -> None:
-        self._refill_books()
         self._rebuild()
         self._damaged = False
 
     def _recover_lost(self) -> None:
-        pinned = [weakref.ref(self._pinned.popleft()) for _ in range(len(self._pinned))]
-        self._doubted = [(book, list(map(weakref.ref, list(book)))) for book in self._books()]
-        for book, entries in self._doubted:
-            for entry in entries:  # not `clear`, as a finaliser may have added one
-                del book[entry()]  # type: ignore[arg-type]
-        self._pinned.extend(block for entry in pinned if (block := entry()))
-        if not self._refill_books():
-            self._repair()
-
-    def _refill_books(self) -> bool:
-        """Whether all that was set aside is still there."""
-        whole = True
-        for book, entries in self._doubted:
-            blocks = [block for entry in entries if (block := entry())]
-            book.update(dict.fromkeys(blocks))
-            whole &= len(blocks) == len(entries)
-        self._doubted = []
-        return whole
+        """Weak references would not do: the collector clears them before an owner's finaliser runs."""
+        entries = Counter(itertools.chain(*map(list, (*self._books(), self._pinned))))
+        entries[Block(0, 0, 0, _NO_SLAB, 0, 0)] = 0  # shows the count of one with no owner
+        *others, none = map(sub, map(sys.getrefcount, entries), entries.values())
+        pinned = set(self._pinned)
+        for block, count in zip(entries, others, strict=False):
+            if count == none:
+                block.pins = 0
+                if block not in pinned:
+                    self._returned.append(block)
+        self._settle_frees()
 
     def _settle_frees(self, keep_spares: bool = False) -> None:
         if self._damaged:
