@@ -8,6 +8,7 @@ from importlib import import_module
 from importlib.metadata import entry_points
 from pathlib import Path
 
+import cloudpickle
 import dask.array as da
 import numpy as np
 import psutil
@@ -82,6 +83,18 @@ def test_a_memory_map_beside_a_dask_array_is_not_loaded(tmp_path):
     finally:
         tracemalloc.stop()
     assert_same(result[:9, :9].compute(), numbers(9, 9))
+
+
+@pytest.mark.parametrize("mode", ["r+", "c"])
+def test_a_memory_map_travels_as_its_path_if_the_file_has_its_bytes(tmp_path, mode):
+    (tmp_path / "data").write_bytes(bytes(64 + 4_000_000))
+    mapped = np.memmap(tmp_path / "data", "int32", mode, 64, (1000, 1000))
+    mapped[...] = numbers(1000, 1000)
+    view = mapped[900:5:-1, 3::2].T
+    sources = da.zeros(view.shape, chunks=300), view
+    sent = cloudpickle.dumps(mr.map_tiles(lambda _, tile: tile, sources, dtype="int32"))
+    assert (len(sent) < 100_000) == (mode == "r+")
+    assert_same(cloudpickle.loads(sent).compute(), np.array(view, order="C"))
 
 
 def test_calls_can_be_chained_and_computed_together():

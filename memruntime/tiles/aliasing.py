@@ -14,7 +14,7 @@ import numpy as np
 from memruntime.errors import ArgumentError
 from memruntime.layout.dtypes import Array
 from memruntime.tensor import Tensor
-from memruntime.tiles.operands import Operand, is_from, owner_of
+from memruntime.tiles.operands import Operand, is_from, memmap_of, owner_of
 
 _MAPS = Path("/proc/self/maps")
 _MAPPED_FILE = re.compile(rb"^(\w+)-(\w+) \S+ (\w+) (\S+ [1-9]\d*)", re.MULTILINE)
@@ -77,12 +77,10 @@ def _of_array(array: Array) -> list[_Place]:
                 if int(start, 16) <= address < int(stop, 16):
                     offset = address - int(start, 16) + int(offset, 16)
                     places.append(_Place(file, _extent(array, offset)))
-        base: Any = array
-        while isinstance(base.base, np.ndarray):
-            base = base.base
-        if isinstance(base, np.memmap) and base.filename:
-            offset = address - base.ctypes.data + base.offset
-            places.append(_Place(os.path.realpath(base.filename), _extent(array, offset)))
+        if found := memmap_of(array):
+            places.append(
+                _Place(os.path.realpath(str(found[0].filename)), _extent(array, found[1]))
+            )
     return places or [_Place(_MEMORY, array)]
 
 

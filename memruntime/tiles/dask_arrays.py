@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import pickle
 import threading
 import uuid
@@ -26,7 +27,7 @@ from memruntime.tiles import dask_plugin
 from memruntime.tiles.boxes import Box
 from memruntime.tiles.dask_workers import task_manager
 from memruntime.tiles.job import Job
-from memruntime.tiles.operands import Operand, is_dask
+from memruntime.tiles.operands import Operand, is_dask, memmap_of
 from memruntime.tiles.progress import ProgressBar
 from memruntime.tiles.recipe import Recipe, has_channels, make_recipe
 from memruntime.tiles.running import run
@@ -77,6 +78,17 @@ class _Mapped:
 
     def __getitem__(self, key: Any) -> Any:
         return self._array[key]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process opens the file itself, if that has the same bytes."""
+        array, found = self._array, memmap_of(self._array)
+        if found is None or found[0].mode == "c" or not os.path.exists(str(found[0].filename)):
+            return _Mapped, (array,)
+        return _reopened, (found[0].filename, found[1], array.shape, array.strides, array.dtype)
+
+
+def _reopened(path: str, offset: int, shape: Shape, strides: Shape, dtype: DType) -> _Mapped:
+    return _Mapped(np.ndarray(shape, dtype, np.memmap(path, mode="r"), offset, strides))
 
 
 class _Parcel:

@@ -65,7 +65,8 @@ def _refuse_for_dask(out: Any, managers: Any) -> None:
     if out is not None:
         raise ArgumentError(
             "with a Dask array the result is lazy, so there is no out=; "
-            "write it with dask.array.store(result, out) or result.to_zarr(...)"
+            "write it with result.to_zarr(...), or to an array or a memory map with "
+            "result.store(out, scheduler='threads'), as other processes would write to a copy"
         )
     if managers is not None:
         raise ArgumentError(

@@ -34,6 +34,16 @@ def owner_of(array: Array) -> Any:
     return owner.obj if isinstance(owner, memoryview) else owner
 
 
+def memmap_of(array: Array) -> tuple[np.memmap[Any, Any], int] | None:
+    """The map of a named file that it views, and the place of its first element in that file."""
+    base: Any = array
+    while isinstance(base.base, np.ndarray):
+        base = base.base
+    if isinstance(base, np.memmap) and base.filename:
+        return base, array.ctypes.data - base.ctypes.data + base.offset
+    return None
+
+
 class Operand:
     """If it is `direct`, a slice of it is a view that `copy` takes. Otherwise slicing is I/O."""
 
