@@ -202,7 +202,10 @@ class MemoryManager:
         name: str | None,
     ) -> Tensor:
         tensor.storage.check_usable()
+        from_host = tensor.storage.stands_for_array
         if dtype is not None and dtype != tensor.dtype:
+            if from_host and (recorder := self._runtime.recorder()):
+                recorder.refuse(f"converting a host array that was an argument to {dtype}")
             raise DTypeError(
                 f"asarray does not cast a {tensor.dtype} tensor to {dtype}; use mr.cast"
             )
@@ -210,7 +213,7 @@ class MemoryManager:
         if normalized is None:
             normalized = tensor.normalized and wanted != GLOBAL
         ours = tensor.storage.allocator.runtime is self._runtime
-        if ours and (wanted, normalized) == (tensor.scope, tensor.normalized):
+        if ours and not from_host and (wanted, normalized) == (tensor.scope, tensor.normalized):
             return tensor
         scope = scope or standalone_scope(tensor)
         return self.empty(tensor.shape, tensor.dtype, scope, normalized, name=name).copy_from(

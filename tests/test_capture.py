@@ -102,7 +102,7 @@ def test_plain_values_that_compare_equal_are_told_apart(manager):
     values = 1, 1.0, True, np.float32(1), 0.0, -0.0, (1,), [1], (1.0,), {1: 2}, {True: 2}, "1", None
     for value in (*values, float, np.dtype("f8"), {len: 1}) * 2:
         assert fast(value) == fast(value=value) == repr(value)
-    with pytest.raises(CaptureError, match="cannot take a set"):
+    with pytest.raises(CaptureError, match="cannot take this set"):
         fast({1})
 
 
@@ -155,6 +155,64 @@ def test_host_arrays_are_uploaded_at_each_call(each_manager):
         a, b = numbers(2, 3, 4, seed=seed)
         assert_same(fast({"a": a[::-1], "b": [b]}).numpy(), np.concatenate([a[::-1], b + 1]))
     assert len(calls) == 1
+
+
+def test_each_asarray_of_a_host_argument_is_a_tensor_of_its_own(each_manager):
+    def function(host):
+        first = each_manager.asarray(host)
+        first[:2] = 9
+        return first, each_manager.asarray(host)
+
+    fast = each_manager.capture(function)
+    for seed in range(3):
+        first, second = fast(host := numbers(4, seed=seed))
+        assert_same(first.numpy(), np.array([9, 9, *host[2:]], "float32"))
+        assert_same(second.numpy(), host)
+
+
+@pytest.mark.parametrize("scope", ["global", TEXTURE])
+def test_batches_are_arguments_and_results(each_manager, scope):
+    def function(batch):
+        doubled = mr.cast(batch, "float32", scale=2, scope=scope)
+        batch[0].fill(1)
+        return doubled, batch
+
+    (fast, calls), results = counted(each_manager, function), []
+    for seed in range(4):
+        hosts = [numbers(3, 5, 4, seed=seed), numbers(2, 7, 4, seed=seed)]
+        batch = mr.Batch.from_arrays(each_manager, hosts, scope)
+        results.append((hosts, batch, *fast(batch)))
+    for hosts, batch, doubled, returned in results:
+        assert returned.storage is batch.storage and doubled[0].scope == scope
+        assert_same(batch[0].numpy(), np.ones_like(hosts[0]))
+        for found, host in zip(doubled.numpy(), hosts, strict=True):
+            assert_same(found, 2 * host)
+    assert len(calls) == 1
+
+
+def test_an_object_takes_its_recordings_with_it(fresh):
+    manager = fresh(limit="4MiB")
+
+    class Layer:
+        def __init__(self, value):
+            self.weights = manager.empty(1 << 18).fill(value)
+
+        @manager.capture
+        def first(self, count):
+            return self.weights[:count].copy()
+
+    for value in range(10):
+        layer = Layer(value)
+        assert layer.first(2).numpy().tolist() == [value] * 2
+        result, timings = layer.first.timed(2)
+        assert result.numpy().tolist() == [value] * 2 and len(timings) == 1
+    del layer, result
+    assert manager.allocator().stats().requested_bytes == 0
+
+
+def test_a_pyopencl_array_is_refused_by_name(manager):
+    with pytest.raises(CaptureError, match="cannot take this Array"):
+        manager.capture(lambda x: x)(manager.zeros(4).to_pyopencl())
 
 
 def test_uploads_inside_have_the_values_of_their_moment(each_manager):
@@ -391,7 +449,11 @@ def test_changes_that_the_caller_would_miss_are_refused(manager, fresh):
     for function, argument, message in (
         (lambda cache: cache.append(x.copy()), [], "changes a list or dict"),
         (lambda state: state.update(h=plus(state["h"], 1)), {"h": x}, "changes a list or dict"),
-        (lambda host: mr.copy(host, x), np.ones(4, "float32"), "writes to a host array"),
+        (lambda host: mr.copy(host, x), np.ones(4, "float32"), "writing to a host array"),
+        (lambda host: host.copy_from(x), np.ones(4, "float32"), "writing to a host array"),
+        (lambda host: plus(host[:2].fill(0), 1), np.ones(4, "float32"), "writing to a host array"),
+        (lambda host: manager.asarray(host, "float32"), np.ones(4), "converting a host array"),
+        (lambda _: manager.capture(lambda h: h.fill(0))(np.ones(4)), x, "writing to a host array"),
         (lambda x: x.storage.release(), x, "releasing an argument"),
         (lambda x: other.fill(1), x, "another manager"),
         (lambda x: x.copy_from(other), x, "another manager"),

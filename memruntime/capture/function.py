@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import numbers
-import types
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -17,12 +17,11 @@ from memruntime.capture.elision import note_uses
 from memruntime.capture.recording import ARGUMENT, Placeholder, Recording, Source
 from memruntime.capture.replay import Replay
 from memruntime.capture.stopwatch import Stopwatch, Timing
-from memruntime.capture.values import Variable, constant_key
+from memruntime.capture.values import Samples, Variable, constant_key
 from memruntime.errors import ArgumentError, ArgumentTypeError, CaptureError
 from memruntime.layout.layout import Layout, is_dense, placed
 from memruntime.layout.scopes import GLOBAL
 from memruntime.locking import locked
-from memruntime.storage.commands import REPLACE
 from memruntime.storage.debug import calling_line
 from memruntime.storage.runtime import runtimes
 from memruntime.tensor import Tensor
@@ -37,12 +36,14 @@ class _Returned(NamedTuple):
     source: Source
     layout: Layout
     argument: int | None
+    batch: tuple[Any, tuple[Layout, ...]] | None  # its class and samples, if it is one
 
 
 class _Recorded(NamedTuple):
     replay: Replay
     returned: Any
     variables: list[Variable]
+    watches: list[object]  # forget it when an object that it was recorded for goes
 
 
 class Captured:
@@ -65,7 +66,7 @@ class Captured:
         return self._call(args, kwargs, None)
 
     def __get__(self, instance: object, owner: object = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
+        return self if instance is None else _Method(self, instance)
 
     def timed(self, *args: Any, **kwargs: Any) -> tuple[Any, list[Timing]]:
         watches: list[Stopwatch] = []
@@ -101,13 +102,13 @@ class Captured:
                 self._recorded.move_to_end(key)
                 break
         else:
-            recorded = self._record(args, kwargs, tensors, cautious=False)
+            recorded = self._record(key, args, kwargs, tensors, cautious=False)
             if not recorded.replay.suits(tensors):
-                recorded = self._record(args, kwargs, tensors, cautious=True)
+                recorded = self._record(key, args, kwargs, tensors, cautious=True)
             self._recorded[key] = [*self._recorded.pop(key, [])[1 - MOST_RECORDINGS :], recorded]
-            while sum(map(len, self._recorded.values())) > MOST_RECORDINGS:
+            while sum(map(len, list(self._recorded.values()))) > MOST_RECORDINGS:
                 self._recorded.popitem(last=False)
-            kept = (each for alike in self._recorded.values() for each in alike)
+            kept = (each for alike in list(self._recorded.values()) for each in alike)
             self._arena.keep_only({name for each in kept for name in each.replay.needs})
         for variable, value in zip(recorded.variables, given):  # noqa: B905
             variable.value = value
@@ -118,32 +119,38 @@ class Captured:
             return _result(storages, tensors, recorded.returned)
         return _mapped(recorded.returned, functools.partial(_result, storages, tensors))
 
-    def _record(self, args: Any, kwargs: Any, tensors: list[Tensor], cautious: bool) -> _Recorded:
+    def _record(
+        self, key: Hashable, args: Any, kwargs: Any, tensors: list[Tensor], cautious: bool
+    ) -> _Recorded:
+        forget = functools.partial(_forget, weakref.ref(self._recorded), key)
+        watches: list[object] = [
+            weakref.ref(each, forget) for each in _contents((args, kwargs)) if _is_unique(each)
+        ]
         recording, remaining = Recording(self._heap, cautious), iter(tensors)
         variables = {name: Variable(name) for name in self._positions}
         results: dict[Source, list[Layout]] = {}
-        uploaded: set[Source] = set()
-        shown: set[Source] = set()
 
         def stand_in(value: Any) -> Any:
             if isinstance(value, _Slot):
                 return variables[value.name]
-            if not _is_array(value):
+            if not (_is_array(value) or isinstance(value, Samples)):
                 return value
             argument = recording.argument(next(remaining))
-            if not isinstance(value, Tensor):
-                uploaded.add(argument.storage.source)
+            if isinstance(value, Samples):
+                return type(value)(argument.storage, value.layout)  # type: ignore[call-arg]
+            argument.storage.source.uploaded = not isinstance(value, Tensor)
             return argument
 
         def described(value: Any) -> Any:
-            if not (isinstance(value, Tensor) and isinstance(value.storage, Placeholder)):
+            batch = (type(value), value.layout) if isinstance(value, Samples) else None
+            view = value.as_bytes() if batch else value
+            if not (isinstance(view, Tensor) and isinstance(view.storage, Placeholder)):
                 return value
-            source = recording.source_of(value.storage)
+            source = recording.source_of(view.storage)
             if source.kind == ARGUMENT:
-                shown.add(source)
-                return _Returned(source, value.layout, recording.arguments.index(source))
-            results.setdefault(source, []).append(value.layout)
-            return _Returned(source, value.layout, None)
+                return _Returned(source, view.layout, recording.arguments.index(source), batch)
+            results.setdefault(source, []).append(view.layout)
+            return _Returned(source, view.layout, None, batch)
 
         with recording.active(runtimes()):
             args, kwargs = _mapped((args, kwargs), stand_in)
@@ -157,19 +164,17 @@ class Captured:
             if list(map(id, before)) != list(map(id, _contents((args, kwargs)))):
                 self._refuse("changes a list or dict that it was given", "return the new one")
             del args, kwargs, before
-        for source in note_uses(recording.steps):
-            if source in uploaded and source.uses[-1][2] & REPLACE and source not in shown:
-                self._refuse("writes to a host array that it was given", "return a tensor")
+        note_uses(recording.steps)
         recording.check_nothing_is_kept()
         replay = Replay(recording, results, self._arena)
-        return _Recorded(replay, returned, list(variables.values()))
+        return _Recorded(replay, returned, list(variables.values()), watches)
 
     def _refuse(self, what: str, remedy: str) -> None:
         code = getattr(self._function, "__code__", None)
         line = f"{code.co_filename}:{code.co_firstlineno}" if code else calling_line()
         raise CaptureError(f"{line}: {self} {what}, which a replay would not do; {remedy}")
 
-    def _key(self, value: Any, tensors: list[Tensor]) -> Hashable:
+    def _key(self, value: Any, tensors: list[Tensor]) -> Any:
         """What the recording depends on. Tensors, and uploads of host arrays, go to `tensors`."""
         if isinstance(value, Tensor):
             if value.storage.allocator.runtime is not self._heap.runtime:
@@ -183,12 +188,18 @@ class Captured:
             )
         if isinstance(value, _CONTAINERS):
             return type(value), *[self._key(each, tensors) for each in value]
+        if isinstance(value, Samples):
+            return value.layout, self._key(value.as_bytes(), tensors)
         if _is_array(value):
             return np.ndarray, self._key(self._manager.asarray(value), tensors)
         return _plain_key(value)
 
     def _on_device(self, value: Any) -> Any:
-        return self._manager.asarray(value) if _is_array(value) else value
+        if isinstance(value, Tensor) or not _is_array(value):
+            return value
+        tensor = self._manager.asarray(value)
+        tensor.storage.source.uploaded = True
+        return tensor
 
     def _without_variables(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The arguments with a `_Slot` for each variable, and the variables' values."""
@@ -210,6 +221,22 @@ class Captured:
 
     def __repr__(self) -> str:
         return f"<captured {getattr(self, '__name__', self._function)}>"
+
+
+class _Method:
+    """A captured function with its first argument given."""
+
+    def __init__(self, captured: Captured, instance: object) -> None:
+        self._captured, self._instance = captured, instance
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._captured(self._instance, *args, **kwargs)
+
+    def timed(self, *args: Any, **kwargs: Any) -> tuple[Any, list[Timing]]:
+        return self._captured.timed(self._instance, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_captured"), name)
 
 
 class _Slot:
@@ -235,18 +262,35 @@ def _positions(function: Any, names: Sequence[str]) -> dict[str, tuple[int, Any,
     return found
 
 
-def _plain_key(value: Any) -> Hashable:
+def _plain_key(value: Any) -> Any:
     try:
         return constant_key(value)
     except TypeError:
         if isinstance(value, np.void):
             return value.dtype, value.tobytes()
-    if not isinstance(value, Hashable):
+    if _is_unique(value):
+        return weakref.ref(value)
+    try:
+        hash(value)
+    except TypeError:
         raise CaptureError(
-            f"a captured function cannot take a {type(value).__name__}, as a change to it would "
+            f"a captured function cannot take this {type(value).__name__}, as a change to it would "
             "go unseen; pass tensors, arrays and plain values, alone or in tuples, lists and dicts"
-        )
+        ) from None
     return type(value), value
+
+
+def _is_unique(value: Any) -> bool:
+    """Whether no other object can equal it, so that its recordings are of no use without it."""
+    kind: Any = type(value)
+    return bool(kind.__hash__ is object.__hash__ and kind.__weakrefoffset__) and not (
+        _is_array(value) or isinstance(value, Samples | _Slot | type)
+    )
+
+
+def _forget(recordings: Callable[[], Any], key: Hashable, gone: object) -> None:
+    if (alive := recordings()) is not None:
+        alive.pop(key, None)
 
 
 def _contents(value: Any) -> list[Any]:
@@ -278,7 +322,9 @@ def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
 def _result(storages: dict[Source, Any], tensors: list[Tensor], value: Any) -> Any:
     if type(value) is not _Returned:
         return value.value if isinstance(value, Variable) else value
-    source, layout, index = value
+    source, layout, index, batch = value
+    if batch is not None:
+        return batch[0](storages[source] if index is None else tensors[index].storage, batch[1])
     if index is None:
         storage = storages[source]
     else:

@@ -15,7 +15,7 @@ from memruntime.layout.dtypes import Array
 from memruntime.layout.layout import Layout
 from memruntime.layout.scopes import GLOBAL
 from memruntime.locking import locked
-from memruntime.storage.commands import DOWNLOADS, UPLOADS, Action, Command, Late
+from memruntime.storage.commands import DOWNLOADS, REPLACE, UPLOADS, Action, Command, Late
 from memruntime.storage.debug import calling_line
 from memruntime.storage.heap import Heap
 from memruntime.storage.runtime import Runtime
@@ -38,6 +38,7 @@ class Source:
     offset: int = 0  # of an argument, when it was recorded
     line: str = ""
     released: bool = False
+    uploaded: bool = False  # the caller gave a host array, which no command here can change
     inside: tuple[Source, int] | None = None  # another that holds its bytes, and their offset
     uses: list[tuple[int, Layout, int]] = field(default_factory=list)  # step, layout and intent
 
@@ -74,6 +75,10 @@ class Placeholder(Storage):
     @property
     def released(self) -> bool:
         return self.source.released or self.recording.over
+
+    @property
+    def stands_for_array(self) -> bool:
+        return self.source.uploaded
 
     def release(self) -> None:
         if self.source.kind == ARGUMENT:
@@ -201,6 +206,9 @@ class Recording:
             upload = Call(lambda context, tensor: copying.copy(tensor, pair[0]))
             command = command._replace(action=CALL, detail=upload)
         views = [View(self.source_of(view.storage), view.layout) for view in command.views]
+        for view, intent in zip(views, command.intents, strict=True):
+            if intent & REPLACE and view.storage.uploaded:
+                self.refuse("writing to a host array that was an argument")
         label = self.label or f"{calling_line()}: {command}"
         self.steps.append(Step(command._replace(views=views), label))
         return _NoEvent(self.heap.runtime)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -33,6 +33,15 @@ def constant_key(value: Any) -> Hashable:
     raise TypeError(kind)
 
 
+class Samples:
+    """The base of `Batch`, which a recording takes as one tensor of all its bytes."""
+
+    __slots__ = ()
+
+    layout: tuple[Any, ...]
+    as_bytes: Callable[[], Any]
+
+
 class Variable(Late):
     """Stands for a number while a function is recorded. It can only be passed to kernels."""
 
@@ -45,7 +54,8 @@ class Variable(Late):
     def _error(self) -> CaptureError:
         return CaptureError(
             f"{calling_line()}: {self._name!r} is a variable, which Python code cannot use, as it "
-            "does not run again; pass it to a kernel as it is, or take it out of `variables`"
+            "does not run again; pass it as it is to a `program.name(...)` launch, or take it out "
+            "of `variables`"
         )
 
     def _refuse(self, *arguments: Any, **named: Any) -> NoReturn:

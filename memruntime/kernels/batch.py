@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 
 from memruntime.allocator import Allocator
 from memruntime.allocators.pool import round_up
+from memruntime.capture.values import Samples
 from memruntime.errors import ArgumentError, ArgumentTypeError, IndexingError
 from memruntime.host import arrays
 from memruntime.host.arrays import as_source
@@ -24,7 +25,7 @@ from memruntime.tensor import Storage, Tensor
 from memruntime.transfer import copying
 
 
-class Batch(Sequence[Tensor]):
+class Batch(Samples, Sequence[Tensor]):
     """A sequence of views of `storage`. `layout` is the tuple of their layouts."""
 
     __slots__ = ("_samples", "layout", "storage")

@@ -114,6 +114,15 @@ class Launcher:
         if given is None and self._required[0]:
             local_size = self._required[: len(integers(global_size, "the global size"))]
         grids = plan_grid(global_size, local_size, self._group_limit, self._splittable)
+        if (
+            grids
+            and self._required[0]
+            and (*(grids[0].local_size or ()), 1, 1)[:3] != self._required
+        ):
+            raise ArgumentError(
+                f"kernel {self.name} cannot run with local size {grids[0].local_size}; it declares "
+                f"reqd_work_group_size{self._required}, so leave local_size out"
+            )
         if is_plain(global_size) and (given is None or is_plain(given)):
             self._last_range = global_size, given, grids
         return grids

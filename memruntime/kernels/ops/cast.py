@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 
 from memruntime.device.device import Device
 from memruntime.device.kernels import Bound, enqueue, source_beside
-from memruntime.errors import ArgumentError, ArgumentTypeError
+from memruntime.errors import ArgumentError, ArgumentTypeError, DTypeError
 from memruntime.kernels.batch import Operand, Spec, layouts, samples
 from memruntime.kernels.context import KernelContext
 from memruntime.kernels.ops.launching import Function, Region, as_dense, c_type, is_dense_buffer
@@ -137,6 +137,8 @@ def _is_bfloat(dtype: DType) -> bool:
 
 
 def _c_types(device: Device, source: DType, target: DType) -> tuple[str, str]:
+    if target.kind == "b":
+        raise DTypeError("cast reads bool but does not give it; compare in a kernel of your own")
     first, second = (
         "bfloat" if _is_bfloat(each) else c_type(each, device, "cast")
         for each in (np.dtype("u1") if source.kind == "b" else source, target)
