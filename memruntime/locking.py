@@ -2,6 +2,7 @@
 
 `with lock:` is not enough: CPython 3.14 looks for signals between taking it and entering the block.
 CPython 3.10 does so on the way to a `finally`, and then skips it, unless it begins with a `try`.
+From 3.12 on, a loop that ends in an `if` can be left past its `finally`; a test finds such loops.
 """
 
 from __future__ import annotations

@@ -1,6 +1,8 @@
 """When the driver fails or the user interrupts, only the bytes being written may be lost."""
 
+import ast
 import contextlib
+import dis
 import gc
 import inspect
 import itertools
@@ -9,6 +11,7 @@ import sys
 import threading
 import time
 import traceback
+from pathlib import Path
 
 import isolated
 import numpy as np
@@ -575,6 +578,39 @@ def test_random_interrupts(paths, spill):
 @pytest.mark.skipif(sys.platform == "win32", reason="it has no interval timer")
 def test_interrupts_while_an_error_is_raised():
     isolated.run_alone(isolated.interrupt_refused_calls, "1500")
+
+
+def unguarded_jumps(code):
+    """The lines of backward jumps, where Python looks for signals, that have no handler."""
+    entries = getattr(dis.Bytecode(code), "exception_entries", ())
+
+    def is_guarded(offset):
+        return any(entry.start <= offset < entry.end for entry in entries)
+
+    for each in dis.get_instructions(code):
+        if each.opname == "JUMP_BACKWARD" and is_guarded(each.argval) > is_guarded(each.offset):
+            yield each.positions.lineno
+    for inner in filter(inspect.iscode, code.co_consts):
+        yield from () if inner.co_name.startswith("<") else unguarded_jumps(inner)
+
+
+def cleans_up(node):
+    if isinstance(node, ast.With):
+        return not all("suppress" in ast.unparse(item) for item in node.items)
+    handlers = [ast.unparse(each.type) for each in getattr(node, "handlers", ())]
+    return bool(getattr(node, "finalbody", None)) or "BaseException" in handlers
+
+
+def test_no_loop_lets_an_interrupt_past_its_cleanup():
+    """From 3.12 on, a loop that ends in an `if` jumps back from outside the `try` around it."""
+    found, package = [], Path(mr.__file__).parent
+    for path in sorted(set(package.rglob("*.py")) - set(package.glob("tools/**/*.py"))):
+        tree = ast.parse(path.read_bytes())
+        bodies = [node.body for node in ast.walk(tree) if cleans_up(node)]
+        for line in unguarded_jumps(compile(tree, path, "exec")):
+            if any(body[0].lineno <= (line or 0) <= body[-1].end_lineno for body in bodies):
+                found.append(f"{path.relative_to(package)}:{line}")
+    assert not found, f"move these loops into functions of their own: {found}"
 
 
 def test_an_interrupt_leaves_no_lock_of_pyopencls_or_pythons_held():

@@ -111,16 +111,19 @@ class MovingPool(Pool):
 
     def _restore(self) -> None:
         try:
-            for block in sorted(self.stranded, key=lambda block: -block.size):
-                hole = self._movable.best_fit(block.size, step_of(block, self.alignment))
-                if hole:
-                    self._move(block, hole)
-            homeless = [block for block in self.stranded if not block.slab.address]
-            if homeless:
-                self._drop_idle()
-                self._move_to_new_slabs(homeless)
+            self._house_stranded()
         finally:
             self.stranded[:] = [block for block in self.stranded if not block.slab.address]
+
+    def _house_stranded(self) -> None:
+        for block in sorted(self.stranded, key=lambda block: -block.size):
+            hole = self._movable.best_fit(block.size, step_of(block, self.alignment))
+            if hole:
+                self._move(block, hole)
+        homeless = [block for block in self.stranded if not block.slab.address]
+        if homeless:
+            self._drop_idle()
+            self._move_to_new_slabs(homeless)
 
     def _compact(self) -> None:
         heap = self._movable

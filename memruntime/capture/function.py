@@ -7,7 +7,7 @@ import inspect
 import numbers
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -158,9 +158,7 @@ class Captured:
             try:
                 returned = _mapped(self._function(*args, **kwargs), described)
             finally:
-                for variable in variables.values():
-                    if variable.refusal is not None:
-                        raise variable.refusal
+                _raise_caught(variables.values())
             if list(map(id, before)) != list(map(id, _contents((args, kwargs)))):
                 self._refuse("changes a list or dict that it was given", "return the new one")
             del args, kwargs, before
@@ -260,6 +258,12 @@ def _positions(function: Any, names: Sequence[str]) -> dict[str, tuple[int, Any,
         )
         found[name] = position, parameter.default, _Slot(name)
     return found
+
+
+def _raise_caught(variables: Iterable[Variable]) -> None:
+    for variable in variables:
+        if variable.refusal is not None:
+            raise variable.refusal
 
 
 def _plain_key(value: Any) -> Any:

@@ -104,30 +104,33 @@ class Replay:
     ) -> None:
         if self._arena.provided is not self.needs:
             self._provide()
-        changing = self._changing
         try:
-            for source, given in zip(self._arguments, arguments):  # noqa: B905
-                storage, shift = given.storage, given.layout.offset - source.offset
-                if storage.block is None:
-                    storage.check_usable()
-                elif storage.block.slab.image is not None and source in self._as_buffer:
-                    self._runtime.perform(storage.replicated)
-                for view, layout in changing.get(source, ()):
-                    view.storage = storage
-                    if view.layout.offset != layout.offset + shift:
-                        view.layout = placed(layout.form, layout.offset + shift)
-            for source, storage in results.items():
-                for view, _ in changing.get(source, ()):
-                    view.storage = storage
+            self._attach(arguments, results)
             if stopwatch is not None:
                 self._run_timed(context, stopwatch)
                 return
             for run in self._runs:
                 _call(run, context) if isinstance(run, Step) else run()
         finally:
-            for uses in changing.values():  # they must not keep the caller's tensors alive
+            for uses in self._changing.values():  # they must not keep the caller's tensors alive
                 for view, _ in uses:
                     view.storage = None
+
+    def _attach(self, arguments: Sequence[View], results: dict[Source, Any]) -> None:
+        changing = self._changing
+        for source, given in zip(self._arguments, arguments):  # noqa: B905
+            storage, shift = given.storage, given.layout.offset - source.offset
+            if storage.block is None:
+                storage.check_usable()
+            elif storage.block.slab.image is not None and source in self._as_buffer:
+                self._runtime.perform(storage.replicated)
+            for view, layout in changing.get(source, ()):
+                view.storage = storage
+                if view.layout.offset != layout.offset + shift:
+                    view.layout = placed(layout.form, layout.offset + shift)
+        for source, storage in results.items():
+            for view, _ in changing.get(source, ()):
+                view.storage = storage
 
     def _run_timed(self, context: Any, stopwatch: Stopwatch) -> None:
         for label, steps in groupby(self.steps, lambda step: step.label):

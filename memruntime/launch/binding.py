@@ -200,25 +200,28 @@ class Binder:
             return driver.marker(self._device.queue)  # type: ignore[no-any-return]
         uses = self._uses(blocks, views, detail[1])
         with contextlib.ExitStack() as stack:
-            for use in uses:
-                if use.must_copy:
-                    self._stand_in(use, stack)
-            each = [use for use in uses for _ in use.parameters]
-            detail = detail[0], [one for use in uses for one in use.parameters], *detail[2:]
-            # An allocation can move a block to where an image can no longer lie over it.
-            lacking: list[int] = []
-            while not (bound := self._bind_shown(each, detail, lacking)):
-                self._stand_in(each[lacking.pop()], stack)
-            try:
-                event = enqueue(self._device.queue, bound)
-            finally:
-                bound[3].clear()  # its handles may not outlive a later one that overlaps them
-            for use in uses:
-                heap = use.view.storage.allocator
-                if use.written and heap.debugger and use.shown[0] in heap.debugger.sites:
-                    heap.debugger.check(use.shown[0], use.parameters[0].label)
-                if use.written and use.shown[0] is not use.block:
-                    self._copy(use, use.block, use.view.layout, *use.shown)
+            return self._run_shown(uses, detail, stack)
+
+    def _run_shown(self, uses: list[_Use], detail: Any, stack: contextlib.ExitStack) -> cl.Event:
+        for use in uses:
+            if use.must_copy:
+                self._stand_in(use, stack)
+        each = [use for use in uses for _ in use.parameters]
+        detail = detail[0], [one for use in uses for one in use.parameters], *detail[2:]
+        # An allocation can move a block to where an image can no longer lie over it.
+        lacking: list[int] = []
+        while not (bound := self._bind_shown(each, detail, lacking)):
+            self._stand_in(each[lacking.pop()], stack)
+        try:
+            event = enqueue(self._device.queue, bound)
+        finally:
+            bound[3].clear()  # its handles may not outlive a later one that overlaps them
+        for use in uses:
+            heap = use.view.storage.allocator
+            if use.written and heap.debugger and use.shown[0] in heap.debugger.sites:
+                heap.debugger.check(use.shown[0], use.parameters[0].label)
+            if use.written and use.shown[0] is not use.block:
+                self._copy(use, use.block, use.view.layout, *use.shown)
         return event
 
     def _bind_shown(self, uses: list[_Use], detail: Any, lacking: list[int]) -> Bound | None:

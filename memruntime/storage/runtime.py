@@ -210,39 +210,50 @@ class Runtime:
     def _run_replicated(
         self, action: Action, views: Sequence[View], intents: Sequence[int], detail: Any
     ) -> Any:
-        in_use, uses, opened = self.in_use, [], []
-        count = len(in_use)
+        in_use, count = self.in_use, len(self.in_use)
+        opened: list[tuple[Replicas, Layout, int]] = []
         try:
-            for view, intent in zip(views, intents, strict=True):
-                storage = view.storage
-                replicas = None if storage.block is not None else storage.replicated()
-                uses.append((replicas, view, intent))
-                if replicas is not None:
-                    in_use.append(replicas)
-                    replicas.open(view.layout, intent & WRITES)
-                    opened.append((replicas, view.layout, intent & WRITES))
-                    if self.spill is not None:
-                        self.spill.touch(replicas)
-            blocks: list[Block] = []
-            writes: list[tuple[Replicas, Block, Layout]] = []
-            for replicas, view, intent in uses:
-                if replicas is None:
-                    blocks.append(view.storage.block or _ready_now(view, intent))
-                    continue
-                blocks.append(block := replicas.ready(view.layout, intent))
-                in_use.append(block)
-                if intent & WRITES:  # images last: a strided view's span may enclose one
-                    writes.insert(len(writes) * block.slab.is_image, (replicas, block, view.layout))
-            writes = [write for write in writes if write[0].begin_write(write[1], write[2])]
-            result = action.run(blocks, views, detail)
-            for replicas, block, layout in writes:
-                replicas.end_write(block, layout)
-            return result
+            return self._open_and_run(action, views, intents, detail, opened)
         finally:
             try:
                 _close(opened)
             finally:
                 del in_use[count:]
+
+    def _open_and_run(
+        self,
+        action: Action,
+        views: Sequence[View],
+        intents: Sequence[int],
+        detail: Any,
+        opened: list[tuple[Replicas, Layout, int]],
+    ) -> Any:
+        in_use, uses = self.in_use, []
+        for view, intent in zip(views, intents, strict=True):
+            storage = view.storage
+            replicas = None if storage.block is not None else storage.replicated()
+            uses.append((replicas, view, intent))
+            if replicas is not None:
+                in_use.append(replicas)
+                replicas.open(view.layout, intent & WRITES)
+                opened.append((replicas, view.layout, intent & WRITES))
+                if self.spill is not None:
+                    self.spill.touch(replicas)
+        blocks: list[Block] = []
+        writes: list[tuple[Replicas, Block, Layout]] = []
+        for replicas, view, intent in uses:
+            if replicas is None:
+                blocks.append(view.storage.block or _ready_now(view, intent))
+                continue
+            blocks.append(block := replicas.ready(view.layout, intent))
+            in_use.append(block)
+            if intent & WRITES:  # images last: a strided view's span may enclose one
+                writes.insert(len(writes) * block.slab.is_image, (replicas, block, view.layout))
+        writes = [write for write in writes if write[0].begin_write(write[1], write[2])]
+        result = action.run(blocks, views, detail)
+        for replicas, block, layout in writes:
+            replicas.end_write(block, layout)
+        return result
 
     def check_ready(self) -> None:
         """Inside a command: bring back the blocks that a failed move left on the host."""
@@ -353,6 +364,13 @@ _PERFORM = Action("perform", lambda blocks, views, work: work())
 
 def runtimes() -> list[Runtime]:
     return [each for each in list(forking.watchers) if isinstance(each, Runtime)]
+
+
+def settle_abandoned() -> None:
+    """A transfer keeps its runtime alive, and with no manager nobody would come to end it."""
+    for runtime in runtimes():
+        if runtime.transfers and runtime.manager() is None and not runtime.device.refusal:
+            runtime.settle_transfers(wait=False)
 
 
 @atexit.register

@@ -107,8 +107,8 @@ def _sign(choose: Callable[[list[str]], str]) -> tuple[str, list[str]]:
             folder.mkdir(parents=True, exist_ok=True)
             held.enter_context(locket.lock_file(f"{path}.lock"))
             rows = json.loads(path.read_bytes())
-        others = [row for row in rows if me != row[0] and _started(row[0]) == row[1]]
-        taken = [device for _, _, group, device in others if group == cluster]
+        others = list(filter(lambda row: me != row[0] and _started(row[0]) == row[1], rows))
+        taken = [row[3] for row in filter(lambda row: row[2] == cluster, others)]
         chosen = choose(taken)
         if (row := [me, _started(me), cluster, chosen]) not in rows:
             with contextlib.suppress(OSError):

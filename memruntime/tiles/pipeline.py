@@ -61,8 +61,7 @@ class Pipeline:
 
     def run(self) -> None:
         try:
-            while self._step():
-                pass
+            deque(iter(self._step, False), 0)
             self._retire(0)
         except BaseException as error:
             self._job.crew.failures.append(error)  # first, so that the others stop meanwhile

@@ -171,11 +171,17 @@ def _staged(
     one_element = 2 * slab.image.row_bytes + layout.dtype.itemsize
     with heap.some_scratch(bounds_of(slab, layout).nbytes, one_element) as scratch:
         for key, bounds in _parts(image, layout, scratch.length):
-            if not (write and bounds.covered):
-                images.with_buffer(heap, slab, bounds.rect, scratch, 0, False)
-            yield key, scratch, bounds.layout
-            if write:
-                images.with_buffer(heap, slab, bounds.rect, scratch, 0, True)
+            yield from _staged_part(heap, slab, key, bounds, scratch, write)
+
+
+def _staged_part(
+    heap: Heap, slab: Any, key: Any, bounds: Bounds, scratch: Any, write: bool
+) -> Iterator[tuple[Any, Any, Layout]]:
+    if not (write and bounds.covered):
+        images.with_buffer(heap, slab, bounds.rect, scratch, 0, False)
+    yield key, scratch, bounds.layout
+    if write:
+        images.with_buffer(heap, slab, bounds.rect, scratch, 0, True)
 
 
 def _upload(blocks: list[Any], views: Sequence[View], array: Array) -> None:

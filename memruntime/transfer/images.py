@@ -36,16 +36,22 @@ def with_buffer(
             wide = stack.enter_context(_scratch_band(heap, image.image, rect, stored=True))
         except OutOfMemoryError:  # views must still agree at the limit
             wide = None
-        for at, band in _bands(image.image, rect, heap.device.paths.band_bytes):
-            if wide is not None:
-                _by_way_of(heap.device, image, band, block, offset + at, wide, inward)
-                continue
-            data = np.empty(_dense_bytes(image.image, band), BYTE)
-            if inward:
-                link.exchange(heap.runtime, block, offset + at, data, False)
-            _converted_on_host(heap.runtime, image, band, data, inward)
-            if not inward:
-                link.exchange(heap.runtime, block, offset + at, data, True)
+        _in_bands(heap, image, rect, block, offset, wide, inward)
+
+
+def _in_bands(
+    heap: Heap, image: ImageSlab, rect: Rect, block: Any, offset: int, wide: Any, inward: bool
+) -> None:
+    for at, band in _bands(image.image, rect, heap.device.paths.band_bytes):
+        if wide is not None:
+            _by_way_of(heap.device, image, band, block, offset + at, wide, inward)
+            continue
+        data = np.empty(_dense_bytes(image.image, band), BYTE)
+        if inward:
+            link.exchange(heap.runtime, block, offset + at, data, False)
+        _converted_on_host(heap.runtime, image, band, data, inward)
+        if not inward:
+            link.exchange(heap.runtime, block, offset + at, data, True)
 
 
 def with_planes(
