@@ -18,7 +18,7 @@ from memruntime.layout.layout import layout_of
 from memruntime.layout.strides import ShapeLike, integer
 from memruntime.locking import locked
 from memruntime.storage.heap import Heap
-from memruntime.storage.runtime import Runtime
+from memruntime.storage.runtime import Runtime, settle_abandoned
 from memruntime.storage.shortage import prune_mirrors, recover_lost
 from memruntime.tensor import BufferView, Storage, TextureView
 
@@ -79,6 +79,7 @@ class Allocator(Heap):
         runtime = self.runtime
         if not self.device.refusal:
             runtime.settle_transfers(wait=True)
+            settle_abandoned()
             recover_lost(runtime)
             prune_mirrors(runtime)
             self._settle()

@@ -31,7 +31,7 @@ from memruntime.layout.scopes import GLOBAL
 from memruntime.layout.strides import Shape, ShapeLike
 from memruntime.locking import locked
 from memruntime.sizes import parse_size
-from memruntime.storage.runtime import Runtime
+from memruntime.storage.runtime import Runtime, settle_abandoned
 from memruntime.storage.shortage import host_array
 from memruntime.storage.traffic import Traffic
 from memruntime.tensor import BufferView, Storage, Tensor, standalone_scope
@@ -66,6 +66,7 @@ class MemoryManager:
         paths: str | None = None,
         profiling: bool = False,
     ) -> None:
+        settle_abandoned()
         opened, what = Device(device, queue, paths, profiling), "limit"
         if limit is None:
             limit, what = os.environ.get("MEMRUNTIME_LIMIT") or None, "MEMRUNTIME_LIMIT"

@@ -130,7 +130,11 @@ def test_an_upload_follows_a_download_on_a_driver_that_reads_at_once(
 @pytest.mark.parametrize("host", HOSTS)
 def test_a_kernel_after_a_chain_through_one_array_does_not_wait(each_manager, blocked, host):
     manager, data = each_manager, noise()
-    if manager.paths.early_reads and (host == "ordinary" or not manager.paths.pinned_staging):
+    # A small transposed array is dense in its own order, so the driver gets that too as it is.
+    direct = host == "ordinary" or (
+        host == "transposed" and data.nbytes < manager.paths.chunk_bytes
+    )
+    if manager.paths.early_reads and (direct or not manager.paths.pinned_staging):
         pytest.skip("such a driver cannot be given the upload before the download is over")
     add, between = manager.compile(KERNELS).add, HOSTS[host](manager, ~data)
     first, second, third = (manager.asarray(data) for _ in range(3))
@@ -167,6 +171,38 @@ def test_work_on_the_device_does_not_wait(each_manager, blocked, kind):
         _, transfer = work()
         assert not transfer.done
     assert_same(transfer.wait().numpy(), np.concatenate([data[:1], data[:-1]])[::-1] + 1)
+
+
+def test_an_array_that_is_passed_by_value_is_waited_for(each_manager):
+    manager, seven = each_manager, each_manager.zeros(1, "uint32").fill(7)
+    slowly, ones = manager.compile(SLOW_KERNEL).slowly, manager.zeros(9, "uint32").fill(1)
+    out, busy = manager.zeros(9, "uint32"), manager.zeros(1, "uint32")
+
+    def arriving():
+        slowly(1, busy, busy, 1, 3_000_000)
+        mr.copy_async(array := np.zeros((), "uint32"), seven[0])
+        return array
+
+    assert (mr.cast(ones, "float32", scale=arriving()).numpy() == 7).all()
+    slowly(1, out, ones, arriving(), 0)
+    assert np.count_nonzero(out.numpy()) == 7
+
+
+@pytest.mark.parametrize("paths", ["", "gpu"])
+def test_a_dropped_manager_with_a_dropped_transfer_goes(manager, paths):
+    dropped, array = mr.MemoryManager(queue=manager.queue, paths=paths), np.ones(1 << 18, "float32")
+    transfer, gone = mr.copy_async(dropped.empty(array.shape), array), weakref.ref(array)
+    cl.wait_for_events([event for stage in transfer._stages for event in stage.events])
+    del dropped, array, transfer
+    assert gone() is not None
+    manager.allocator().trim()
+    gc.collect()
+    assert gone() is None
+
+
+def test_an_array_of_objects_cannot_be_pinned(each_manager):
+    with pytest.raises(mr.DTypeError, match="objects"), each_manager.pin(np.array([None])):
+        pass
 
 
 @pytest.mark.parametrize("host", HOSTS)

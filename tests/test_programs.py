@@ -105,6 +105,8 @@ def test_samplers_and_local_memory_pass_through(manager, program, sampler):
     numbers = manager.asarray(range(8), "i4")
     flip(8, numbers, cl.LocalMemory(16))
     assert numbers.numpy().tolist() == [3, 2, 1, 0, 7, 6, 5, 4]
+    with pytest.raises(mr.ArgumentError, match=r"reqd_work_group_size\(4, 1, 1\)"):
+        flip(8, numbers, cl.LocalMemory(16), local_size=8)
 
 
 def test_the_global_size_is_never_rounded_up(manager, program):

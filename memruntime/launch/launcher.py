@@ -6,11 +6,13 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import pyopencl as cl
 
 from memruntime.device import driver
 from memruntime.device.kernels import KernelStock
 from memruntime.errors import ArgumentError, ArgumentTypeError, CaptureError
+from memruntime.host import in_flight
 from memruntime.launch.binding import Binder, Promises
 from memruntime.launch.grid import Part, is_plain, plan_grid
 from memruntime.launch.signature import IMAGE, OTHER, POINTER, SCALAR, Parameter
@@ -91,6 +93,8 @@ class Launcher:
             left_out = [parameter for parameter, _ in others]
             intents = [a for a, b in zip(intents, viewed, strict=True) if b not in left_out]
             viewed = [each for each in viewed if each not in left_out]
+        if in_flight.writers.classes:
+            _wait_for_arrays(args)
         for parameter in self._scalars:
             value = args[parameter.index]
             try:
@@ -177,6 +181,13 @@ class Launcher:
 
     def __repr__(self) -> str:
         return f"<kernel {self.name}>"
+
+
+def _wait_for_arrays(args: tuple[Any, ...]) -> None:
+    """One that is passed by value is read now."""
+    for value in args:
+        if isinstance(value, np.ndarray):
+            in_flight.wait_for(value, write=False)
 
 
 def _check_raw(parameter: Parameter, value: Any) -> None:

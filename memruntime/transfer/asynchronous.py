@@ -89,7 +89,7 @@ def start(view: View, array: Array, inward: bool, overlap: bool = True) -> list[
 @contextlib.contextmanager
 def pinned(runtime: Runtime, data: Any) -> Iterator[Any]:
     runtime.device.check_open()
-    array = arrays.as_own_memory(data)
+    array = as_source(arrays.as_own_memory(data), wait=False)
     device, span = runtime.device, None
     try:
         if device.paths.pinned_staging and array.size and not runtime.host.is_pinned(array):
