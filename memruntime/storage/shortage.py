@@ -43,11 +43,12 @@ def prune_mirrors(runtime: Runtime) -> None:
     def prune() -> None:
         for replicas in list(runtime.mirrored):
             if not (replicas.mapped or replicas.dead or replicas in runtime.in_use):
-                runtime.in_use.append(replicas)  # a sync that runs out of memory must not come back
+                count = len(runtime.in_use)
                 try:
+                    runtime.in_use.append(replicas)  # a sync that runs out must not come back here
                     replicas.prune()
                 finally:
-                    runtime.in_use.remove(replicas)
+                    del runtime.in_use[count:]
 
     runtime.unrecorded(prune)
 
