@@ -16,7 +16,7 @@ import pytest
 from isolated import ROUNDS, SLOW_KERNEL
 
 import memruntime as mr
-from memruntime.device import discovery
+from memruntime.device import discovery, driver
 from memruntime.dropin import transfers, watching
 from memruntime.interop.patches import Patches
 
@@ -187,6 +187,25 @@ def test_a_queue_held_by_a_user_event_holds_up_no_other(context, queue, installe
     finally:
         gate.set_status(cl.command_execution_status.COMPLETE)
     assert (copy.get() == noise(MIB)).all()
+
+
+@pytest.mark.parametrize("queue_is_older", [True, False])
+def test_a_user_event_from_before_install_holds_up_no_other_queue(
+    context, monkeypatch, queue_is_older
+):
+    gate, barriers = cl.UserEvent(context), []
+    queue = cl.CommandQueue(context) if queue_is_older else None
+    monkeypatch.setattr(driver, "barrier", lambda *arguments: barriers.append(arguments))
+    try:
+        with mr.install():
+            queue = queue or cl.CommandQueue(context)
+            cl.enqueue_barrier(queue, wait_for=[gate])
+            cla.empty(queue, 4, "f4")
+            assert (cla.to_device(cl.CommandQueue(context), noise(9)).get() == noise(9)).all()
+    finally:
+        gate.set_status(cl.command_execution_status.COMPLETE)
+    queue.finish()
+    assert not barriers
 
 
 def test_threads_never_share_a_buffer(context, installed):

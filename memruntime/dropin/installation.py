@@ -19,7 +19,7 @@ from memruntime.device.device import own_reference
 from memruntime.dropin import hooks, transfers, watching
 from memruntime.dropin.accounts import Account, retry_with_room
 from memruntime.dropin.pool import Pool
-from memruntime.dropin.queues import Queue, Queues
+from memruntime.dropin.queues import Queue, Queues, unfinished
 from memruntime.dropin.transfers import Link
 from memruntime.errors import ArgumentError
 from memruntime.host import forking
@@ -117,8 +117,11 @@ class _Installed(watching.Observer):
             with warnings.catch_warnings(), contextlib.suppress(cl.Error):
                 warnings.simplefilter("ignore")
                 self.queue(queue)
+        gated = [event.context for event in unfinished(_existing(cl.UserEvent))]
         for context in _existing(cl.Context):
             self.context_made(context)
+            if context in gated:
+                self.user_event_made(context)
 
     def close(self) -> None:
         self.active = False
