@@ -494,6 +494,37 @@ def test_run_lets_the_program_set_the_environment_first(tmp_path):
     assert done.stdout.split() == ["False", "True", "True"], done.stderr
 
 
+RACING_IMPORTS = """
+import importlib._bootstrap as bootstrap, sys, threading
+
+arrived, acquire = threading.Event(), bootstrap._ModuleLock.acquire
+second = threading.Thread(target=__import__, args=sys.argv[1:])
+
+def acquiring(lock):
+    if lock.name == "pyopencl" and threading.current_thread() is second:
+        arrived.set()
+    return acquire(lock)
+
+def meet(frame, event, argument):
+    if frame.f_globals.get("__name__") == "pyopencl":
+        sys.setprofile(None)
+        second.start()
+        arrived.wait()
+
+bootstrap._ModuleLock.acquire = acquiring
+sys.setprofile(meet)
+import pyopencl
+second.join()
+print(hasattr(pyopencl.array.Array.__init__, "__wrapped__"))
+"""
+
+
+@pytest.mark.parametrize("other", ["pyopencl.array", "memruntime"])
+def test_run_lets_two_threads_import_at_once(tmp_path, other):
+    done = run(tmp_path, "program.py", other, program=RACING_IMPORTS)
+    assert (done.stdout, done.stderr) == ("True\n", "")
+
+
 def test_no_part_of_a_part_is_cut_where_they_must_not_overlap(managers):
     part = managers("gpu,eager").zeros(16384, "u1")[4096:].to_pyopencl().data
     with pytest.raises(mr.ExportError, match="itself a part"):

@@ -53,6 +53,15 @@ class _AfterImport:
             self._importing = False
 
 
+def _share_import_lock() -> None:
+    """`ready` imports more of both packages, so no other thread may be halfway through a part."""
+    bootstrap: Any = importlib.import_module("importlib._bootstrap")
+    lock_of = bootstrap._get_module_lock
+    bootstrap._get_module_lock = lambda name: lock_of(
+        "pyopencl" if name.partition(".")[0] in ("pyopencl", "memruntime") else name
+    )
+
+
 def command_line(
     job: str, settings: Sequence[object], program: str, arguments: Sequence[str], is_module: bool
 ) -> list[str]:
@@ -91,6 +100,7 @@ def _watching(folder: str, traces: bool) -> Callable[[], None]:
 def _main(plan: str, program: str, *arguments: str) -> int:
     job, settings, is_module = json.loads(plan)
     ready = _installing(*settings) if job == "install" else _watching(*settings)
+    _share_import_lock()
     sys.meta_path.insert(0, _AfterImport(ready))
     spec: Any = importlib.util.spec_from_file_location("scripts", f"{_TOOLS}/scripts.py")
     spec.loader.exec_module(scripts := importlib.util.module_from_spec(spec))
