@@ -13,7 +13,7 @@ import pyopencl as cl
 import pyopencl.array as cla
 import pyopencl.characterize
 import pytest
-from isolated import ROUNDS, SLOW_KERNEL
+from isolated import ROUNDS, SLOW_KERNEL, resident
 
 import memruntime as mr
 from memruntime.device import discovery, driver
@@ -322,6 +322,23 @@ def test_a_result_is_reused_and_needs_no_staging(queue, monkeypatch):
         assert len({array.get().base for _ in range(8)}) == 1
         kept = array.get()
         assert not array.fill(0).get().any() and (kept == noise(9000)).all()
+
+
+@pytest.mark.large
+def test_few_dropped_results_stay_resident(queue):
+    with mr.install() as installation:
+        array = cla.to_device(queue, noise(16 * MIB))
+        kept = array.get()
+        before, staging = resident(), installation.stats().host_bytes - kept.nbytes
+        results = [array.get() for _ in range(16)]
+        assert installation.stats().host_bytes == staging + 17 * kept.nbytes
+        del results
+        assert installation.stats().host_bytes <= staging + 5 * kept.nbytes
+        assert resident() - before < 96 * MIB
+        laps = [{each.base for each in [array.get() for _ in range(4)]} for _ in range(3)]
+        assert laps[0] == laps[1] == laps[2]
+        del laps
+    assert resident() - before < 32 * MIB and (kept == noise(16 * MIB)).all()
 
 
 @pytest.mark.parametrize("shape", [(40, 33), (9, 7, 5), (4, 30, 11)])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import gc
 import os
 import threading
@@ -67,7 +68,11 @@ class Installation:
         if len(used) > 1:
             names = ", ".join(account.device.name for account in used)
             raise ArgumentError(f"the program has used several devices ({names}); pass one")
-        return used[0].stats() if used else Stats()
+        if not used:
+            return Stats()
+        links = [pool.link for pool in list(self._installed.pools.values()) if pool.account in used]
+        host_bytes = sum(link.host_bytes for link in links if link)
+        return dataclasses.replace(used[0].stats(), host_bytes=host_bytes)
 
     def trim(self) -> None:
         """Give the idle buffers back to the driver, and the cached host memory to the system."""

@@ -179,6 +179,8 @@ class Pool:
         return True
 
     def close(self) -> None:
-        self.open, self.link = False, None
+        self.open, link, self.link = False, self.link, None
+        if link:
+            link.close()
         while self.evict():
             pass

@@ -20,11 +20,12 @@ import pyopencl as cl
 from memruntime.device import driver
 from memruntime.device.device import Device
 from memruntime.device.paths import Paths
+from memruntime.dropin.results import Results
 from memruntime.errors import DeviceError, OutOfMemoryError, StateError
+from memruntime.host import forking
 from memruntime.host.workers import copy_host, usable_threads
 from memruntime.layout.dtypes import BYTE, Array
 from memruntime.storage.runtime import Runtime
-from memruntime.storage.shortage import host_array
 from memruntime.transfer import link
 from memruntime.transfer.staging import Move
 
@@ -68,6 +69,7 @@ class Link:
         opened = Device(None, self.queue, None, False)
         self.paths = opened.paths
         self._runtime = Runtime(opened, _NO_SERVICES, None, None, False, False)
+        self._results = Results(self._runtime)
 
     @staticmethod
     def open(context: cl.Context, device: cl.Device) -> Link | None:
@@ -78,11 +80,20 @@ class Link:
         return made
 
     def result(self, shape: tuple[int, ...], dtype: Any) -> Array:
-        array: Array = as_ours(host_array, self._runtime, shape, dtype, True)
+        array: Array = as_ours(self._results.take, shape, dtype)
         return array
 
+    @property
+    def host_bytes(self) -> int:
+        return self._runtime.host.reserved
+
     def trim(self) -> None:
-        self._runtime.host.trim()
+        self._results.trim()
+
+    def close(self) -> None:
+        """A result that outlives this would otherwise keep the idle ones."""
+        if not forking.inherited():
+            self._runtime.host.close()
 
     def stages(self, data: Array) -> bool:
         return link.wants_pinning(self._runtime, data)

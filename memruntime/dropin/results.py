@@ -1,0 +1,48 @@
+"""The host memory behind large results, of which only a little is kept once they are dropped."""
+
+from __future__ import annotations
+
+import mmap
+import weakref
+from collections import deque
+from typing import Any
+
+from memruntime.host import forking
+from memruntime.layout.dtypes import Array
+from memruntime.storage.runtime import Runtime
+from memruntime.storage.shortage import host_array
+
+_KEPT, _RECENT = 4, 16  # room for so many idle results, each the largest of so many latest ones
+_GRACE_BYTES = 64 << 20
+
+
+class Results:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._sizes: deque[int] = deque(maxlen=_RECENT)
+        self._most = _GRACE_BYTES
+        self._idle: dict[int, int] = {}  # sizes, by the `id` of the pages
+
+    def take(self, shape: tuple[int, ...], dtype: Any) -> Array:
+        array = host_array(self._runtime, shape, dtype, True)
+        pages: object = array.base
+        if isinstance(pages, mmap.mmap):
+            self._sizes.append(len(pages))
+            self._most = max(_KEPT * max(self._sizes), _GRACE_BYTES)
+            self._idle.pop(id(pages), None)
+            weakref.finalize(array, self._dropped, id(pages), len(pages)).atexit = False
+        return array
+
+    def trim(self) -> None:
+        self._idle.clear()
+        self._runtime.host.trim()
+
+    def _dropped(self, key: int, nbytes: int) -> None:
+        """Runs before the pool has these pages back. As a finaliser, it waits for no transfer."""
+        lock, too_many = self._runtime.lock, sum(self._idle.values()) + nbytes > self._most
+        if too_many and not forking.inherited() and lock.acquire(blocking=False):
+            try:
+                self.trim()
+            finally:
+                lock.release()
+        self._idle[key] = nbytes
