@@ -467,11 +467,11 @@ sys.exit(3)
 """
 
 
-def run(folder, *arguments, program=PROGRAM):
+def run(folder, *arguments, program=PROGRAM, command="run", options=()):
     (folder / "program.py").write_text(program)
     search = [str(Path(mr.__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
     return subprocess.run(
-        [sys.executable, "-m", "memruntime", "run", *arguments],
+        [sys.executable, *options, "-m", "memruntime", *command.split(), *arguments],
         env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, search))},
         cwd=folder,
         capture_output=True,
@@ -509,6 +509,16 @@ def test_run_lets_the_program_set_the_environment_first(tmp_path):
     )
     done = run(tmp_path, "program.py", program=program)
     assert done.stdout.split() == ["False", "True", "True"], done.stderr
+
+
+@pytest.mark.parametrize("command", ["run", "stats --run"])
+@pytest.mark.parametrize("imports", ["queue, pyopencl.array", "pyopencl.array, queue"])
+def test_a_module_beside_the_script_may_have_a_standard_name(tmp_path, command, imports):
+    (tmp_path / "app").mkdir()
+    (tmp_path / "app/queue.py").write_text("import pyopencl\nprint('mine')\nOWN = 7")
+    (tmp_path / "app/main.py").write_text(f"import {imports}\nimport queue\nprint(queue.OWN)")
+    done = run(tmp_path, "app/main.py", command=command)
+    assert (done.returncode, done.stdout) == (0, "mine\n7\n"), done.stderr
 
 
 RACING_IMPORTS = """

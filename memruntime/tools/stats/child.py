@@ -7,18 +7,58 @@ environment variables that they read. So it imports nothing of memruntime's at t
 from __future__ import annotations
 
 import atexit
+import contextlib
 import importlib.machinery
 import importlib.util
 import json
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 FINISHED = "finished"
 
 _TOOLS = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+
+
+class _StandardLibrary:
+    """A finder that gives our imports the standard modules which the program's own would hide."""
+
+    def __init__(self) -> None:
+        self._path = sys.path[:]
+        self._hidden: dict[int, set[str]] = {}  # by the thread that is importing for us
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        hidden = name in self._hidden.get(threading.get_ident(), ())
+        return importlib.machinery.PathFinder.find_spec(name, self._path) if hidden else None
+
+    @contextlib.contextmanager
+    def first(self) -> Iterator[None]:
+        """Afterwards those names are the program's again, whether or not it has imported them."""
+        folders = [folder for folder in sys.path if folder not in self._path]
+        hidden = {name for name in sys.stdlib_module_names if _is_from(folders, name)}
+
+        def take() -> dict[str, Any]:
+            names = [name for name in list(sys.modules) if name.partition(".")[0] in hidden]
+            return {name: sys.modules.pop(name) for name in names}
+
+        theirs, self._hidden[threading.get_ident()] = take(), hidden
+        try:
+            yield
+        finally:
+            self._hidden.clear()
+            take()
+            sys.modules.update(theirs)
+
+
+def _is_from(folders: list[str], name: str) -> bool:
+    """Whether the module is in one of the folders, and no other of that name has been imported."""
+    spec = importlib.machinery.PathFinder.find_spec(name, folders)
+    if spec is None or spec.origin is None:
+        return False
+    return name not in sys.modules or getattr(sys.modules[name], "__file__", None) == spec.origin
 
 
 class _AfterImport:
@@ -101,7 +141,8 @@ def _main(plan: str, program: str, *arguments: str) -> int:
     job, settings, is_module = json.loads(plan)
     ready = _installing(*settings) if job == "install" else _watching(*settings)
     _share_import_lock()
-    sys.meta_path.insert(0, _AfterImport(ready))
+    standard = _StandardLibrary()
+    sys.meta_path[:0] = _AfterImport(standard.first()(ready)), standard
     spec: Any = importlib.util.spec_from_file_location("scripts", f"{_TOOLS}/scripts.py")
     spec.loader.exec_module(scripts := importlib.util.module_from_spec(spec))
     return int(scripts.run_as_main(program, arguments, is_module))
