@@ -1,7 +1,9 @@
 """`install()` and `memruntime run`: plain pyopencl gives what it gave, from a pool."""
 
 import gc
+import json
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -519,6 +521,21 @@ def test_a_module_beside_the_script_may_have_a_standard_name(tmp_path, command, 
     (tmp_path / "app/main.py").write_text(f"import {imports}\nimport queue\nprint(queue.OWN)")
     done = run(tmp_path, "app/main.py", command=command)
     assert (done.returncode, done.stdout) == (0, "mine\n7\n"), done.stderr
+
+
+@pytest.mark.skipif(os.name != "posix", reason="a process is ended with no signal to catch")
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP"])
+def test_stats_passes_on_a_request_to_end(tmp_path, monkeypatch, name):
+    (temporary := tmp_path / "temporary").mkdir()
+    monkeypatch.setenv("TMPDIR", str(temporary))
+    number = getattr(signal, name)
+    program = f"import os, time; os.kill(os.getppid(), {number:d}); time.sleep(60); print('alive')"
+    was = signal.signal(number, signal.SIG_DFL)  # the tests may run under `nohup`
+    try:
+        done = run(tmp_path, "program.py", program=program, command="stats --run")
+    finally:
+        signal.signal(number, was)
+    assert (done.returncode, done.stdout, os.listdir(temporary)) == (128 + number, "", [])
 
 
 RACING_IMPORTS = """

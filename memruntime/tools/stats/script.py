@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from memruntime.allocators import snapshot
@@ -23,6 +25,8 @@ from memruntime.tools.stats.watcher import UNSAVED
 
 Record = tuple[snapshot.Snapshot, Trace | None]
 
+_ENDINGS = (signal.SIGTERM, *filter(None, [getattr(signal, "SIGHUP", None)]))
+
 
 def run_script(
     program: str, arguments: Sequence[str], is_module: bool, silence_stdout: bool, traces: bool
@@ -33,12 +37,13 @@ def run_script(
     """
     if not is_module:
         check_script(program)
-    with tempfile.TemporaryDirectory() as folder:
+    with _passing_on_signals() as pass_to, tempfile.TemporaryDirectory() as folder:
         process = subprocess.Popen(
             child.command_line("watch", (folder, traces), program, arguments, is_module),
             env={**os.environ, "MEMRUNTIME_RECORD": "1"},
             stdout=sys.__stderr__ if silence_stdout else None,
         )
+        pass_to(process)
         while process.returncode is None:
             with contextlib.suppress(KeyboardInterrupt):  # the script gets it too, and then ends
                 process.wait()
@@ -51,6 +56,26 @@ def run_script(
         if not Path(folder, child.FINISHED).exists():
             return status, None
         return status, [_record(path) for path in sorted(Path(folder).glob("*.json"))]
+
+
+@contextlib.contextmanager
+def _passing_on_signals() -> Iterator[Callable[[subprocess.Popen[bytes]], None]]:
+    """A request to end goes to the program, so that this process outlives it and cleans up."""
+    early: list[int] = []
+    send: Callable[[int], None] = early.append
+
+    def pass_to(process: subprocess.Popen[bytes]) -> None:
+        nonlocal send
+        send = process.send_signal
+        for number in early:
+            send(number)
+
+    with contextlib.ExitStack() as restore:
+        for number in _ENDINGS if threading.current_thread() is threading.main_thread() else ():
+            if signal.getsignal(number) == signal.SIG_DFL:  # `nohup` must still hold
+                restore.callback(signal.signal, number, signal.SIG_DFL)
+                signal.signal(number, lambda number, _: send(number))
+        yield pass_to
 
 
 def _record(path: Path) -> Record:
