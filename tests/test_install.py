@@ -538,6 +538,24 @@ def test_stats_passes_on_a_request_to_end(tmp_path, monkeypatch, name):
     assert (done.returncode, done.stdout, os.listdir(temporary)) == (128 + number, "", [])
 
 
+OPENING = """
+import memruntime as mr, pyopencl as cl, pyopencl.array as cla
+queue = cl.CommandQueue(cl.create_some_context(interactive=False))
+"""
+
+
+def watched(folder, program):
+    done = run(folder, "program.py", program=program, command="stats --json --run")
+    assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
+    (report,) = json.loads(done.stdout)["reports"]
+    return report["stats"]
+
+
+def test_stats_reports_after_every_exit_handler(tmp_path):
+    early = "import atexit; atexit.register(lambda: cla.empty(queue, 5000, 'u1'))"
+    assert watched(tmp_path, early + OPENING)["peak_requested_bytes"] == 5000
+
+
 RACING_IMPORTS = """
 import importlib._bootstrap as bootstrap, sys, threading
 

@@ -18,7 +18,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-FINISHED = "finished"
+FINISHED, UNSAVED = "finished", "unsaved"
 
 _TOOLS = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 
@@ -122,18 +122,22 @@ def _installing(limit: str | None) -> Callable[[], None]:
 
 def _watching(folder: str, traces: bool) -> Callable[[], None]:
     process = os.getpid()
-
-    def unwatched() -> None:
-        if os.getpid() == process:
-            open(os.path.join(folder, FINISHED), "wb").close()
+    save: Callable[[], bool] | None = None
 
     def watch() -> None:
         from memruntime.tools.stats.watcher import start
 
-        atexit.unregister(unwatched)
-        start(folder, FINISHED, process, traces)
+        nonlocal save
+        save = start(folder, process, traces)
 
-    atexit.register(unwatched)
+    # The first handler runs last: after the program's own, while its globals are still alive.
+    @atexit.register
+    def finish() -> None:
+        if os.getpid() == process:
+            outcome = FINISHED if save is None or save() else UNSAVED
+            with contextlib.suppress(OSError):
+                open(os.path.join(folder, outcome), "wb").close()
+
     return watch
 
 

@@ -21,7 +21,6 @@ from memruntime.allocators.traces import Trace, read_trace
 from memruntime.errors import FileError
 from memruntime.tools.scripts import check_script
 from memruntime.tools.stats import child
-from memruntime.tools.stats.watcher import UNSAVED
 
 Record = tuple[snapshot.Snapshot, Trace | None]
 
@@ -48,7 +47,7 @@ def run_script(
             with contextlib.suppress(KeyboardInterrupt):  # the script gets it too, and then ends
                 process.wait()
         status = process.returncode if process.returncode >= 0 else 128 - process.returncode
-        if Path(folder, UNSAVED).exists():
+        if Path(folder, child.UNSAVED).exists():
             raise FileError(
                 f"{Path(folder).parent}: cannot write the record of the run; "
                 "set TMPDIR to a folder with room"

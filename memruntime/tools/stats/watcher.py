@@ -6,8 +6,6 @@ managers were used, each of their allocators gets its own.
 
 from __future__ import annotations
 
-import atexit
-import contextlib
 import dataclasses
 import gc
 import itertools
@@ -33,25 +31,25 @@ from memruntime.errors import Error, FileError
 from memruntime.interop.patches import Patches
 from memruntime.tools.stats.accounts import Account
 
-UNSAVED = "unsaved"
-
 _DEVICES = cl.context_info.DEVICES
 
 
-def start(folder: str, finished: str, process: int, traces: bool) -> None:
-    """It makes no OpenCL call, so the program may still fork, or choose its drivers."""
+def start(folder: str, process: int, traces: bool) -> Callable[[], bool]:
+    """Gives the function that saves the records, and says whether it could.
+
+    It makes no OpenCL call, so the program may still fork, or choose its drivers.
+    """
     patches = Patches()
     patches.wrap(cl.Context, "__init__", _preparing)
     if os.getpid() != process:  # the child of a fork
-        return
+        return lambda: False
     watcher = _Watcher(Path(folder), traces)
     observers.append(watcher.add)
     watching.watch(watcher)
     for pool in (pyopencl.tools.MemoryPool, getattr(pyopencl.tools, "SVMPool", None)):
         for name in ("free_held", "stop_holding") if pool else ():
             patches.wrap(pool, name, watcher.shrinking)
-    # This runs after the script's threads and exit handlers, while its globals are still alive.
-    atexit.register(watcher.finish, finished)
+    return watcher.finish
 
 
 def _preparing(inner: Any) -> Any:
@@ -145,9 +143,7 @@ class _Watcher(watching.Observer):
         if watched.recorder is None or not account.used_directly:
             self._save(number, found, watched.recorder.ledger if watched.recorder else None)
 
-    def finish(self, finished: str) -> None:
-        if os.getpid() != self._process:
-            return
+    def finish(self) -> bool:
         gc.collect()
         while self._watched:
             number = next(iter(self._watched))
@@ -158,8 +154,7 @@ class _Watcher(watching.Observer):
         for account in list(self._accounts.values()):
             if account.used_directly:
                 self._save(next(self._numbers), account.snapshot(), account.ledger)
-        with contextlib.suppress(OSError):
-            (self._folder / (UNSAVED if self._unsaved else finished)).touch()
+        return not self._unsaved
 
     def _path(self, number: int) -> Path:
         return self._folder / f"{number:09}.json"
