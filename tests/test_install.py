@@ -556,6 +556,13 @@ def test_stats_reports_after_every_exit_handler(tmp_path):
     assert watched(tmp_path, early + OPENING)["peak_requested_bytes"] == 5000
 
 
+def test_stats_sees_the_pool_of_a_program_that_installs_it(tmp_path):
+    loop = "mr.install()\nfor size in [5000] * 9 + [300]: cla.empty(queue, size, 'u1')"
+    stats = watched(tmp_path, OPENING + loop)
+    assert (stats["allocations"], stats["driver_allocations"]) == (10, 2)
+    assert (stats["peak_reserved_bytes"], stats["idle_bytes"]) == (5300, 5300)
+
+
 RACING_IMPORTS = """
 import importlib._bootstrap as bootstrap, sys, threading
 

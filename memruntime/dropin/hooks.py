@@ -140,7 +140,7 @@ def _pooled_array(installed: Installed, inner: Any) -> Any:
         if pool is not None:
             self.allocator = None
             if len(observers) > 1 and self.nbytes:
-                memory = watching.Memory(watching.BUFFER, self.nbytes, pool.context)
+                memory = watching.Memory(watching.BUFFER, self.nbytes, pool.context, pool.books)
                 watching.announce(self.base_data, memory, but=installed.observer)
 
     return init

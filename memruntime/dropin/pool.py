@@ -36,19 +36,28 @@ def _plain_buffer(*arguments: Any, init: Any = cl.Buffer.__init__) -> Any:
     return buffer
 
 
+class Books:
+    """What a watcher asks of one of pyopencl's pools. Here each size is a bin of its own."""
+
+    managed_bytes = active_blocks = 0  # each buffer holds this object, so none need be counted
+    bin_number = alloc_size = int
+
+
 class _Cached:
     """Counts as reserved for as long as it lives."""
 
-    __slots__ = ("account", "address", "buffer", "nbytes")
+    __slots__ = ("account", "address", "books", "buffer", "nbytes")
 
     account: Account
     address: int
+    books: Books
     buffer: Any
     nbytes: int
 
     def __del__(self) -> None:
-        try:  # noqa: SIM105 - a context manager would double the time of a miss
+        try:
             self.account.reserved -= self.nbytes
+            self.books.managed_bytes -= self.nbytes
         except AttributeError:  # it was never charged
             pass
 
@@ -90,6 +99,7 @@ class Pool:
         self.context = context
         self.account = account
         self.queues = queues
+        self.books = Books()
         self.open = True
         self.link: Any = None  # for large transfers, from the first one on
         self.idle: OrderedDict[int, list[_Cached]] = OrderedDict()  # by size
@@ -135,7 +145,8 @@ class Pool:
                 self._evicted.remove(nbytes)
                 account.missed += nbytes
         account.charge(nbytes)
-        cached.account = account
+        cached.account, cached.books = account, self.books
+        self.books.managed_bytes += nbytes
         return cached
 
     def hold_back(self, cached: _Cached) -> None:

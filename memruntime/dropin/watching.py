@@ -47,7 +47,7 @@ class Memory(NamedTuple):
     kind: str
     nbytes: int
     context: cl.Context  # OpenCL ties memory to a context, and not to one of its devices
-    pool: Any = None  # the pyopencl pool that a POOLED block is from
+    pool: Any = None  # that it is from: pyopencl's, or the books of `install()`'s
 
 
 class Observer:
