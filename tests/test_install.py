@@ -563,6 +563,21 @@ def test_stats_sees_the_pool_of_a_program_that_installs_it(tmp_path):
     assert (stats["peak_reserved_bytes"], stats["idle_bytes"]) == (5300, 5300)
 
 
+def test_stats_says_that_workers_are_not_watched(tmp_path):
+    program = "import multiprocessing as mp; mp.get_context('spawn').Process(target=int).start()"
+    program = f"if __name__ == '__main__': {program}"
+    done = run(tmp_path, "program.py", program=program, command="stats --run")
+    assert done.returncode == 0 and done.stderr.count("Child processes are not watched") == 1
+
+
+@pytest.mark.parametrize("options", [[], ["-u"]])
+def test_run_keeps_pythons_buffering(tmp_path, monkeypatch, options):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    program = "import sys; print(sys.stdout.write_through)"
+    done = run(tmp_path, "program.py", program=program, options=options)
+    assert done.stdout == f"{bool(options)}\n"
+
+
 RACING_IMPORTS = """
 import importlib._bootstrap as bootstrap, sys, threading
 

@@ -107,6 +107,8 @@ def command_line(
 ) -> list[str]:
     """`job` is "install" or "watch". Python's own options, such as -W and -X, are passed on."""
     options = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    if getattr(sys.__stdout__, "write_through", False):  # the only trace that -u leaves
+        options.append("-u")
     plan = json.dumps([job, settings, is_module])
     return [sys.executable, *options, __file__, plan, program, *arguments]
 
@@ -137,6 +139,8 @@ def _watching(folder: str, traces: bool) -> Callable[[], None]:
             outcome = FINISHED if save is None or save() else UNSAVED
             with contextlib.suppress(OSError):
                 open(os.path.join(folder, outcome), "wb").close()
+            if any(name.startswith("multiprocessing.popen_") for name in list(sys.modules)):
+                print("Child processes are not watched; their memory is left out.", file=sys.stderr)
 
     return watch
 
