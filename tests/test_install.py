@@ -1,7 +1,9 @@
 """`install()` and `memruntime run`: plain pyopencl gives what it gave, from a pool."""
 
 import gc
+import json
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -13,10 +15,10 @@ import pyopencl as cl
 import pyopencl.array as cla
 import pyopencl.characterize
 import pytest
-from isolated import ROUNDS, SLOW_KERNEL
+from isolated import ROUNDS, SLOW_KERNEL, resident
 
 import memruntime as mr
-from memruntime.device import discovery
+from memruntime.device import discovery, driver
 from memruntime.dropin import transfers, watching
 from memruntime.interop.patches import Patches
 
@@ -189,6 +191,25 @@ def test_a_queue_held_by_a_user_event_holds_up_no_other(context, queue, installe
     assert (copy.get() == noise(MIB)).all()
 
 
+@pytest.mark.parametrize("queue_is_older", [True, False])
+def test_a_user_event_from_before_install_holds_up_no_other_queue(
+    context, monkeypatch, queue_is_older
+):
+    gate, barriers = cl.UserEvent(context), []
+    queue = cl.CommandQueue(context) if queue_is_older else None
+    monkeypatch.setattr(driver, "barrier", lambda *arguments: barriers.append(arguments))
+    try:
+        with mr.install():
+            queue = queue or cl.CommandQueue(context)
+            cl.enqueue_barrier(queue, wait_for=[gate])
+            cla.empty(queue, 4, "f4")
+            assert (cla.to_device(cl.CommandQueue(context), noise(9)).get() == noise(9)).all()
+    finally:
+        gate.set_status(cl.command_execution_status.COMPLETE)
+    queue.finish()
+    assert not barriers
+
+
 def test_threads_never_share_a_buffer(context, installed):
     wrong = []
 
@@ -303,6 +324,23 @@ def test_a_result_is_reused_and_needs_no_staging(queue, monkeypatch):
         assert len({array.get().base for _ in range(8)}) == 1
         kept = array.get()
         assert not array.fill(0).get().any() and (kept == noise(9000)).all()
+
+
+@pytest.mark.large
+def test_few_dropped_results_stay_resident(queue):
+    with mr.install() as installation:
+        array = cla.to_device(queue, noise(16 * MIB))
+        kept = array.get()
+        before, staging = resident(), installation.stats().host_bytes - kept.nbytes
+        results = [array.get() for _ in range(16)]
+        assert installation.stats().host_bytes == staging + 17 * kept.nbytes
+        del results
+        assert installation.stats().host_bytes <= staging + 5 * kept.nbytes
+        assert resident() - before < 96 * MIB
+        laps = [{each.base for each in [array.get() for _ in range(4)]} for _ in range(3)]
+        assert laps[0] == laps[1] == laps[2]
+        del laps
+    assert resident() - before < 32 * MIB and (kept == noise(16 * MIB)).all()
 
 
 @pytest.mark.parametrize("shape", [(40, 33), (9, 7, 5), (4, 30, 11)])
@@ -431,11 +469,11 @@ sys.exit(3)
 """
 
 
-def run(folder, *arguments, program=PROGRAM):
+def run(folder, *arguments, program=PROGRAM, command="run", options=()):
     (folder / "program.py").write_text(program)
     search = [str(Path(mr.__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
     return subprocess.run(
-        [sys.executable, "-m", "memruntime", "run", *arguments],
+        [sys.executable, *options, "-m", "memruntime", *command.split(), *arguments],
         env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, search))},
         cwd=folder,
         capture_output=True,
@@ -473,6 +511,102 @@ def test_run_lets_the_program_set_the_environment_first(tmp_path):
     )
     done = run(tmp_path, "program.py", program=program)
     assert done.stdout.split() == ["False", "True", "True"], done.stderr
+
+
+@pytest.mark.parametrize("command", ["run", "stats --run"])
+@pytest.mark.parametrize("imports", ["queue, pyopencl.array", "pyopencl.array, queue"])
+def test_a_module_beside_the_script_may_have_a_standard_name(tmp_path, command, imports):
+    (tmp_path / "app").mkdir()
+    (tmp_path / "app/queue.py").write_text("import pyopencl\nprint('mine')\nOWN = 7")
+    (tmp_path / "app/main.py").write_text(f"import {imports}\nimport queue\nprint(queue.OWN)")
+    done = run(tmp_path, "app/main.py", command=command)
+    assert (done.returncode, done.stdout) == (0, "mine\n7\n"), done.stderr
+
+
+@pytest.mark.skipif(os.name != "posix", reason="a process is ended with no signal to catch")
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP"])
+def test_stats_passes_on_a_request_to_end(tmp_path, monkeypatch, name):
+    (temporary := tmp_path / "temporary").mkdir()
+    monkeypatch.setenv("TMPDIR", str(temporary))
+    number = getattr(signal, name)
+    program = f"import os, time; os.kill(os.getppid(), {number:d}); time.sleep(60); print('alive')"
+    was = signal.signal(number, signal.SIG_DFL)  # the tests may run under `nohup`
+    try:
+        done = run(tmp_path, "program.py", program=program, command="stats --run")
+    finally:
+        signal.signal(number, was)
+    assert (done.returncode, done.stdout, os.listdir(temporary)) == (128 + number, "", [])
+
+
+OPENING = """
+import memruntime as mr, pyopencl as cl, pyopencl.array as cla
+queue = cl.CommandQueue(cl.create_some_context(interactive=False))
+"""
+
+
+def watched(folder, program):
+    done = run(folder, "program.py", program=program, command="stats --json --run")
+    assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
+    (report,) = json.loads(done.stdout)["reports"]
+    return report["stats"]
+
+
+def test_stats_reports_after_every_exit_handler(tmp_path):
+    early = "import atexit; atexit.register(lambda: cla.empty(queue, 5000, 'u1'))"
+    assert watched(tmp_path, early + OPENING)["peak_requested_bytes"] == 5000
+
+
+def test_stats_sees_the_pool_of_a_program_that_installs_it(tmp_path):
+    loop = "mr.install()\nfor size in [5000] * 9 + [300]: cla.empty(queue, size, 'u1')"
+    stats = watched(tmp_path, OPENING + loop)
+    assert (stats["allocations"], stats["driver_allocations"]) == (10, 2)
+    assert (stats["peak_reserved_bytes"], stats["idle_bytes"]) == (5300, 5300)
+
+
+def test_stats_says_that_workers_are_not_watched(tmp_path):
+    program = "import multiprocessing as mp; mp.get_context('spawn').Process(target=int).start()"
+    program = f"if __name__ == '__main__': {program}"
+    done = run(tmp_path, "program.py", program=program, command="stats --run")
+    assert done.returncode == 0 and done.stderr.count("Child processes are not watched") == 1
+
+
+@pytest.mark.parametrize("options", [[], ["-u"]])
+def test_run_keeps_pythons_buffering(tmp_path, monkeypatch, options):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    program = "import sys; print(sys.stdout.write_through)"
+    done = run(tmp_path, "program.py", program=program, options=options)
+    assert done.stdout == f"{bool(options)}\n"
+
+
+RACING_IMPORTS = """
+import importlib._bootstrap as bootstrap, sys, threading
+
+arrived, acquire = threading.Event(), bootstrap._ModuleLock.acquire
+second = threading.Thread(target=__import__, args=sys.argv[1:])
+
+def acquiring(lock):
+    if lock.name == "pyopencl" and threading.current_thread() is second:
+        arrived.set()
+    return acquire(lock)
+
+def meet(frame, event, argument):
+    if frame.f_globals.get("__name__") == "pyopencl":
+        sys.setprofile(None)
+        second.start()
+        arrived.wait()
+
+bootstrap._ModuleLock.acquire = acquiring
+sys.setprofile(meet)
+import pyopencl
+second.join()
+print(hasattr(pyopencl.array.Array.__init__, "__wrapped__"))
+"""
+
+
+@pytest.mark.parametrize("other", ["pyopencl.array", "memruntime"])
+def test_run_lets_two_threads_import_at_once(tmp_path, other):
+    done = run(tmp_path, "program.py", other, program=RACING_IMPORTS)
+    assert (done.stdout, done.stderr) == ("True\n", "")
 
 
 def test_no_part_of_a_part_is_cut_where_they_must_not_overlap(managers):

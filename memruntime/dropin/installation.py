@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import gc
 import os
 import threading
@@ -19,7 +20,7 @@ from memruntime.device.device import own_reference
 from memruntime.dropin import hooks, transfers, watching
 from memruntime.dropin.accounts import Account, retry_with_room
 from memruntime.dropin.pool import Pool
-from memruntime.dropin.queues import Queue, Queues
+from memruntime.dropin.queues import Queue, Queues, unfinished
 from memruntime.dropin.transfers import Link
 from memruntime.errors import ArgumentError
 from memruntime.host import forking
@@ -67,7 +68,11 @@ class Installation:
         if len(used) > 1:
             names = ", ".join(account.device.name for account in used)
             raise ArgumentError(f"the program has used several devices ({names}); pass one")
-        return used[0].stats() if used else Stats()
+        if not used:
+            return Stats()
+        links = [pool.link for pool in list(self._installed.pools.values()) if pool.account in used]
+        host_bytes = sum(link.host_bytes for link in links if link)
+        return dataclasses.replace(used[0].stats(), host_bytes=host_bytes)
 
     def trim(self) -> None:
         """Give the idle buffers back to the driver, and the cached host memory to the system."""
@@ -117,8 +122,11 @@ class _Installed(watching.Observer):
             with warnings.catch_warnings(), contextlib.suppress(cl.Error):
                 warnings.simplefilter("ignore")
                 self.queue(queue)
+        gated = [event.context for event in unfinished(_existing(cl.UserEvent))]
         for context in _existing(cl.Context):
             self.context_made(context)
+            if context in gated:
+                self.user_event_made(context)
 
     def close(self) -> None:
         self.active = False

@@ -7,18 +7,58 @@ environment variables that they read. So it imports nothing of memruntime's at t
 from __future__ import annotations
 
 import atexit
+import contextlib
 import importlib.machinery
 import importlib.util
 import json
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-FINISHED = "finished"
+FINISHED, UNSAVED = "finished", "unsaved"
 
 _TOOLS = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+
+
+class _StandardLibrary:
+    """A finder that gives our imports the standard modules which the program's own would hide."""
+
+    def __init__(self) -> None:
+        self._path = sys.path[:]
+        self._hidden: dict[int, set[str]] = {}  # by the thread that is importing for us
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        hidden = name in self._hidden.get(threading.get_ident(), ())
+        return importlib.machinery.PathFinder.find_spec(name, self._path) if hidden else None
+
+    @contextlib.contextmanager
+    def first(self) -> Iterator[None]:
+        """Afterwards those names are the program's again, whether or not it has imported them."""
+        folders = [folder for folder in sys.path if folder not in self._path]
+        hidden = {name for name in sys.stdlib_module_names if _is_from(folders, name)}
+
+        def take() -> dict[str, Any]:
+            names = [name for name in list(sys.modules) if name.partition(".")[0] in hidden]
+            return {name: sys.modules.pop(name) for name in names}
+
+        theirs, self._hidden[threading.get_ident()] = take(), hidden
+        try:
+            yield
+        finally:
+            self._hidden.clear()
+            take()
+            sys.modules.update(theirs)
+
+
+def _is_from(folders: list[str], name: str) -> bool:
+    """Whether the module is in one of the folders, and no other of that name has been imported."""
+    spec = importlib.machinery.PathFinder.find_spec(name, folders)
+    if spec is None or spec.origin is None:
+        return False
+    return name not in sys.modules or getattr(sys.modules[name], "__file__", None) == spec.origin
 
 
 class _AfterImport:
@@ -53,11 +93,22 @@ class _AfterImport:
             self._importing = False
 
 
+def _share_import_lock() -> None:
+    """`ready` imports more of both packages, so no other thread may be halfway through a part."""
+    bootstrap: Any = importlib.import_module("importlib._bootstrap")
+    lock_of = bootstrap._get_module_lock
+    bootstrap._get_module_lock = lambda name: lock_of(
+        "pyopencl" if name.partition(".")[0] in ("pyopencl", "memruntime") else name
+    )
+
+
 def command_line(
     job: str, settings: Sequence[object], program: str, arguments: Sequence[str], is_module: bool
 ) -> list[str]:
     """`job` is "install" or "watch". Python's own options, such as -W and -X, are passed on."""
     options = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    if getattr(sys.__stdout__, "write_through", False):  # the only trace that -u leaves
+        options.append("-u")
     plan = json.dumps([job, settings, is_module])
     return [sys.executable, *options, __file__, plan, program, *arguments]
 
@@ -73,25 +124,33 @@ def _installing(limit: str | None) -> Callable[[], None]:
 
 def _watching(folder: str, traces: bool) -> Callable[[], None]:
     process = os.getpid()
-
-    def unwatched() -> None:
-        if os.getpid() == process:
-            open(os.path.join(folder, FINISHED), "wb").close()
+    save: Callable[[], bool] | None = None
 
     def watch() -> None:
         from memruntime.tools.stats.watcher import start
 
-        atexit.unregister(unwatched)
-        start(folder, FINISHED, process, traces)
+        nonlocal save
+        save = start(folder, process, traces)
 
-    atexit.register(unwatched)
+    # The first handler runs last: after the program's own, while its globals are still alive.
+    @atexit.register
+    def finish() -> None:
+        if os.getpid() == process:
+            outcome = FINISHED if save is None or save() else UNSAVED
+            with contextlib.suppress(OSError):
+                open(os.path.join(folder, outcome), "wb").close()
+            if any(name.startswith("multiprocessing.popen_") for name in list(sys.modules)):
+                print("Child processes are not watched; their memory is left out.", file=sys.stderr)
+
     return watch
 
 
 def _main(plan: str, program: str, *arguments: str) -> int:
     job, settings, is_module = json.loads(plan)
     ready = _installing(*settings) if job == "install" else _watching(*settings)
-    sys.meta_path.insert(0, _AfterImport(ready))
+    _share_import_lock()
+    standard = _StandardLibrary()
+    sys.meta_path[:0] = _AfterImport(standard.first()(ready)), standard
     spec: Any = importlib.util.spec_from_file_location("scripts", f"{_TOOLS}/scripts.py")
     spec.loader.exec_module(scripts := importlib.util.module_from_spec(spec))
     return int(scripts.run_as_main(program, arguments, is_module))
