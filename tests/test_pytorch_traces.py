@@ -67,6 +67,31 @@ def test_each_device_is_replayed(name):
     assert "another 6.8 KiB" in cuda["notes"][0]
 
 
+def test_what_is_never_freed_is_still_live():
+    cuda, cpu = json.loads(run("stats --json in.json").stdout)["reports"]
+    assert [each["end"]["requested_bytes"] for each in (cuda, cpu)] == [5000, 40]
+    assert [(line["site"], line["bytes"]) for line in cpu["end"]["lines"]] == [
+        ("train.py:4 in step", 40)
+    ]
+
+
+def test_the_timeline_keeps_the_profilers_times():
+    run("stats in.json --timeline out.json")
+    events = json.loads(Path("out.json").read_text())["traceEvents"]
+    live = [(e["ts"] + 3.25, e["args"]["bytes"]) for e in events if e["name"] == "live"]
+    assert live == [
+        (3.25, 500),
+        (3.25, 1500),
+        (20, 1000),
+        (21, 0),
+        (61.5, 3000),
+        (62, 5000),
+        (4, 40),
+    ]
+    kept = [e["args"]["bytes"] for e in events if e["ph"] == "b" and e["args"]["still live"]]
+    assert kept == [3000, 2000, 40]
+
+
 def test_the_highest_peak_is_planned():
     result = run("plan in.json --json -o out.csv")
     assert json.loads(result.stdout)["height"] == 5000 and "cuda:0" in result.stderr
@@ -99,12 +124,13 @@ def test_a_pickle_is_never_loaded(command, name):
         (json.dumps([memory(1, None, 8)]).encode(), "no usable 'Addr'"),
         (json.dumps([memory(1, 8, 1 << 70)]).encode(), "no usable 'Bytes'"),
         (json.dumps([memory("soon", 8, 8)]).encode(), "has the time 'soon'"),
+        (json.dumps([memory(float("nan"), 8, 8)]).encode(), "has the time nan"),
         (json.dumps(EVENTS).encode()[:-9], "cut short"),
         (gzip.compress(json.dumps(EVENTS).encode())[:-9], "gzip is cut short"),
         (b'[{\n    "name": "a "b" c",\n    "ts": 1}]', "row 2: a name holds a quotation mark"),
         (gzip.compress(bytes(3 << 20)), "over the limit of 2 MiB"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_fault_is_one_line(monkeypatch, content, message):
     monkeypatch.setattr(inputs, "MAX_JSON_BYTES", 2 << 20)

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from memruntime.allocators.inputs import read_json
+from memruntime.allocators.lifetimes import Ints
 from memruntime.allocators.snapshot import Snapshot, from_data
 from memruntime.allocators.stacks import NOWHERE, Site
 from memruntime.allocators.traces import MAX_VALUE, Trace
@@ -33,6 +34,7 @@ class Profile(NamedTuple):
     device: str
     trace: Trace
     sites: list[Site]
+    clock: Ints  # the nanoseconds of each of the trace's times. The last ends what is never freed
     peak_bytes: int
     unlisted_bytes: int  # allocated before the trace began, and not freed in it
 
@@ -71,7 +73,8 @@ def read_snapshot_or_profiles(path: str | os.PathLike[str]) -> Snapshot | list[P
     by_device = defaultdict(list)
     for event, blame in zip(memory, blamed, strict=True):
         by_device[event.device].append((event, *blame))
-    profiles = (_profile(device, listed) for device, listed in by_device.items())
+    began, ended = memory[0].time, memory[-1].time
+    profiles = (_profile(device, listed, began, ended) for device, listed in by_device.items())
     return sorted(profiles, key=lambda profile: -profile.peak_bytes)
 
 
@@ -90,7 +93,7 @@ def _event(entry: dict[str, Any]) -> Any:
         kind, number, address, change = (
             _whole(facts, key, start) for key in ("Device Type", "Device Id", "Addr", "Bytes")
         )
-        if not isinstance(start, int | float):
+        if not (isinstance(start, int | float) and abs(start) < MAX_VALUE // 1000):
             raise ValueError(f"a [memory] event has the time {start!r:.40}")
         device = _DEVICE_TYPES.get(kind, f"device type {kind}") + f":{number}" * (number >= 0)
         total = facts.get("Total Allocated")
@@ -150,7 +153,9 @@ def _site(stack: tuple[tuple[str, str], ...]) -> tuple[Site, str]:
     return Site(frames[at], "", "", caller, tuple(frames[:at]), tuple(frames[at + 1 :])), operator
 
 
-def _profile(device: str, events: list[tuple[_Memory, Site, str]]) -> Profile:
+def _profile(
+    device: str, events: list[tuple[_Memory, Site, str]], began: float, ended: float
+) -> Profile:
     """Time counts events, from 1. A block that is only seen being freed was live from 0."""
     end, first = len(events) + 1, events[0][0]
     rows: list[list[int]] = []
@@ -177,4 +182,6 @@ def _profile(device: str, events: list[tuple[_Memory, Site, str]]) -> Profile:
     np.add.at(changes, upper, -size)
     unlisted = 0 if first.total is None else first.total - first.change - int(changes[0])
     peak = int(changes.cumsum().max())
-    return Profile(device, Trace(names, lower, upper, size), sites, peak, max(unlisted, 0))
+    times = began, *(event.time for event, _, _ in events), ended
+    clock = np.array([round(1000 * (time - began)) for time in times], np.int64)
+    return Profile(device, Trace(names, lower, upper, size), sites, clock, peak, max(unlisted, 0))

@@ -11,6 +11,7 @@ import click
 
 from memruntime.allocators.history import History
 from memruntime.allocators.inputs import is_json
+from memruntime.allocators.lifetimes import Ints
 from memruntime.allocators.pooled import PooledPool
 from memruntime.allocators.pytorch import read_snapshot_or_profiles
 from memruntime.allocators.replay import recorded_replay
@@ -161,7 +162,8 @@ def _open(path: Path) -> Iterator[Finding]:
         yield Finding(build_report(str(path), content), content)
     else:
         for profile in content:
-            finding = _replayed(f"{path} ({profile.device})", profile.trace, profile.sites)
+            source = f"{path} ({profile.device})"
+            finding = _replayed(source, profile.trace, profile.sites, profile.clock)
             if profile.unlisted_bytes:
                 finding.report["notes"].append(
                     f"PyTorch held another {format_bytes(profile.unlisted_bytes)} throughout, "
@@ -170,10 +172,12 @@ def _open(path: Path) -> Iterator[Finding]:
             yield finding
 
 
-def _replayed(source: str, trace: Trace, sites: Sequence[Site] = ()) -> Finding:
+def _replayed(
+    source: str, trace: Trace, sites: Sequence[Site] = (), clock: Ints | None = None
+) -> Finding:
     with stages(source) as stage:
         try:
-            replayed = recorded_replay(trace, PooledPool(), stage("pooled"), sites)
+            replayed = recorded_replay(trace, PooledPool(), stage("pooled"), sites, clock)
         except ArgumentError as error:
             raise FileError(f"{source}: {error}") from error
     return Finding(build_report(source, replayed), replayed)
