@@ -137,6 +137,52 @@ def test_the_users_line_comes_first_and_the_librarys_frames_below_it():
     assert sum(e["args"]["bytes"] for e in events if e["ph"] == "i") == 3010
 
 
+def test_the_row_for_run_is_what_the_program_holds_under_install():
+    program = """\
+        rng, kept = np.random.default_rng(0), [None] * 4
+        own = tools.ImmediateAllocator(queue)
+        for step in range(300):
+            kept[step % 4] = cla.empty(queue, 40_000 * int(rng.integers(20, 50)), "u1")
+            if step % 7 == 0:
+                cl.Buffer(context, RW, 800_000), cla.empty(queue, 840_000, "u1", allocator=own)
+        """
+    (alone,) = profile(program, "--compare")
+    (installed,) = profile(
+        textwrap.dedent(program) + "open('real', 'w').write(json.dumps(vars(ours.stats())))",
+        "--compare",
+        start=START + "import json, memruntime; ours = memruntime.install()\n",
+    )
+    real, row = json.loads(Path("real").read_text()), alone["compare"]["memruntime run"]
+    for name in "peak_requested_bytes", "peak_reserved_bytes", "allocations", "driver_allocations":
+        assert row[name] == real[name]
+    assert 86 < row["driver_allocations"] < row["allocations"] == 386
+    assert installed["compare"]["memruntime run"] == row
+
+
+def test_there_is_no_row_for_run_where_it_would_be_a_guess():
+    Path("job.py").write_text(START + "tools.MemoryPool(tools.ImmediateAllocator(queue))(100)")
+    output = stats("--compare", "--run", "job.py")
+    assert "no row for `memruntime run`: the program has pools of its own" in output
+    assert "pooled: if every block were a memruntime tensor" in output
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_the_row_for_run_after_a_long_run(mixed):
+    (report,) = profile(
+        f"""\
+        kept = cl.Buffer(context, RW, 64)
+        for step in range(52_000):
+            cl.Buffer(context, RW, 8) if {mixed} and step % 2 else cla.empty(queue, 8, "u1")
+        """,
+        "--compare",
+    )
+    if mixed:
+        assert "memruntime run" not in report["compare"] and "too long" in report["notes"][0]
+    else:
+        row = report["compare"]["memruntime run"]
+        assert (row["allocations"], row["driver_allocations"]) == (52_001, 2)
+
+
 def test_a_pool_that_is_emptied_or_dropped_stops_counting():
     (report,) = profile(
         """\

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import sys
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import fields
 from functools import partial
 from sys import getrefcount
 from typing import Any
+
+from pyopencl.array import Array
 
 from memruntime.allocators.ledger import Ledger, TransferLog
 from memruntime.allocators.recorder import Book, Recorder
@@ -27,6 +30,9 @@ _KINDS = {
     watching.SVM: "SVM blocks",
     watching.POOLED: "pyopencl pools",
 }
+ARRAYS = "arrays"  # those that name no allocator, which `memruntime run` would pool
+UNPOOLED = [_KINDS[kind] for kind in (watching.BUFFER, watching.IMAGE, watching.SVM)]
+_ARRAY_INIT = Array.__init__.__code__
 _FIELDS = {
     watching.UPLOAD: "uploaded_bytes",
     watching.DOWNLOAD: "downloaded_bytes",
@@ -52,6 +58,13 @@ def _references(holder: Holder) -> int:
 
 
 _ONLY_OURS = _references(Holder(object(), True))  # as `poll` counts them
+
+
+def _is_for_array(hook: Any) -> bool:
+    """`hook` is the frame that announced a buffer. Under `install()` it is the array's own."""
+    if (caller := hook.f_back) is not None and caller.f_code is _ARRAY_INIT:
+        return caller.f_locals["allocator"] is None
+    return hook.f_code is getattr(Array.__init__, "__code__", None)
 
 
 class Account:
@@ -82,7 +95,10 @@ class Account:
             before = holder.held
             self._set(holder, pool.managed_bytes)
             self._reused += holder.held == before
-        block, site, image = object(), current_site(_KINDS[kind], 3), kind == watching.IMAGE
+        label = (
+            ARRAYS if kind == watching.BUFFER and _is_for_array(sys._getframe(3)) else _KINDS[kind]
+        )
+        block, site, image = object(), current_site(label, 3), kind == watching.IMAGE
         reserved = self.poll() if self._holders else self._reserved
         self.ledger.born(block, site, nbytes, size, 0, next(self._slabs), size, image, reserved)
         return partial(self._ended, block, 0 if holder else size)

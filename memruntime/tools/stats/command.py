@@ -36,6 +36,7 @@ from memruntime.tools.console import (
 from memruntime.tools.plots import check_plot_path
 from memruntime.tools.stats import plot as stats_plot
 from memruntime.tools.stats.compare import compare
+from memruntime.tools.stats.dry_run import dry_run
 from memruntime.tools.stats.overview import policies, show_overview
 from memruntime.tools.stats.script import Record, run_script
 
@@ -61,7 +62,7 @@ class _StatsCommand(click.Command):
     "--compare",
     "comparing",
     is_flag=True,
-    help="Also replay on the pooled and naive allocators, and on pyopencl's pool.",
+    help="Also replay on the allocators of tensors, on pyopencl's pool, and as `run` would.",
 )
 @click.option("--save-trace", type=PATH, metavar="OUT.csv", help="Save the allocations as a trace.")
 @click.option("--timeline", type=PATH, metavar="OUT.json", help="Save a timeline for Perfetto.")
@@ -188,8 +189,13 @@ def _compare(finding: Finding) -> None:
     trace = _trace_of(finding)
     with stages(report["source"]) as stage:
         results = compare(trace, None if found.device else found.stats, stage)
-    if found.allocator == PYOPENCL:
-        results = {"as it ran": found.stats} | results
+        if found.allocator == PYOPENCL:
+            installed = dry_run(trace, _history_of(finding, "a trace"), stage("memruntime run"))
+            if isinstance(installed, str):
+                report["notes"].append(f"There is no row for `memruntime run`: {installed}.")
+            else:
+                results = {"memruntime run": installed} | results
+            results = {"as it ran": found.stats} | results
     report["compare"] = {policy: figures(stats) for policy, stats in results.items()}
 
 

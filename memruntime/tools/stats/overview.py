@@ -7,6 +7,13 @@ from memruntime.reports.findings import Report
 from memruntime.reports.text import ratio
 from memruntime.tools.console import show, table
 
+_MEANINGS = {
+    "memruntime run": "the unchanged program under that command, if it uses one in-order queue",
+    "pooled": "if every block were a memruntime tensor, on the default allocator",
+    "naive": "the same on the naive allocator, which keeps nothing",
+    "pyopencl": "if every block came from one pyopencl MemoryPool",
+}
+
 
 def show_overview(reports: list[Report], means: dict[str, float]) -> None:
     """A row for each file and policy."""
@@ -38,6 +45,9 @@ def show_overview(reports: list[Report], means: dict[str, float]) -> None:
         for index, (policy, mean) in enumerate(means.items()):
             rows.append(["" if index else "geometric mean", policy, "", "", ratio(mean)])
     show(table(headers, rows, right=range(2, len(headers))))
+    compared = {policy for report in reports for policy in report.get("compare", ())}
+    if compared:
+        show("", *(f"{name}: {text}" for name, text in _MEANINGS.items() if name in compared))
 
 
 def policies(report: Report) -> dict[str, Report]:
