@@ -137,6 +137,25 @@ def test_the_users_line_comes_first_and_the_librarys_frames_below_it():
     assert sum(e["args"]["bytes"] for e in events if e["ph"] == "i") == 3010
 
 
+@pytest.mark.parametrize(
+    ("place", "listed", "blamed"),
+    [
+        ("target[1]", "elsewhere.py", "job.py:5"),
+        ("project", "__editable__.elsewhere.pth", "elsewhere.py:3"),
+        (".", "elsewhere.py", "elsewhere.py:3"),
+    ],
+)
+def test_a_library_is_known_by_its_record_in_any_folder(monkeypatch, place, listed, blamed):
+    Path(place, "elsewhere-1.dist-info").mkdir(parents=True)
+    Path(place, "elsewhere-1.dist-info", "RECORD").write_text(f"\n{listed},sha256=0,1\n")
+    Path(place, "broken-1.dist-info").mkdir()
+    Path(place, "broken-1.dist-info", "RECORD").write_bytes(b"\xff\0")
+    Path(place, "elsewhere.py").write_text(LIBRARY)
+    monkeypatch.setenv("PYTHONPATH", place, prepend=os.pathsep)
+    (report,) = profile("import elsewhere\nelsewhere.double(queue, np.ones(8))")
+    assert blamed in [Path(line["site"]).name for line in report["peak_live"]["lines"]]
+
+
 def test_the_row_for_run_is_what_the_program_holds_under_install():
     program = """\
         rng, kept = np.random.default_rng(0), [None] * 4

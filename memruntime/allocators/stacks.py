@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import csv
 import functools
+import glob
 import linecache
 import os
 import re
@@ -133,7 +135,40 @@ def _whose_file(file: str) -> tuple[int, str]:
     for rank, folder in _folders():
         if file.startswith(folder):
             return rank, file[len(folder) :]
+    if name := _installed_name(file):
+        return _LIBRARY, name
     return _USER, _cell(file)
+
+
+def _installed_name(file: str) -> str:
+    """For a library in a folder of any name, as `pip install --target` makes.
+
+    An editable install lists no sources, so the user's project stays theirs.
+    """
+    script = getattr(sys.modules.get("__main__"), "__file__", None)
+    with contextlib.suppress(OSError):  # the current folder was removed
+        own = os.path.dirname(os.path.realpath(script)) if script else os.getcwd()
+        file = os.path.abspath(file)
+        for entry in sys.path:
+            folder = os.path.join(os.path.abspath(str(entry)), "")
+            if file.startswith(folder) and os.path.realpath(folder) != own:
+                name = file[len(folder) :]
+                if name.replace(os.sep, "/") in _installed_sources(folder):
+                    return name
+    return ""
+
+
+@functools.cache
+def _installed_sources(folder: str) -> set[str]:
+    """`importlib.metadata` would be slower, and count a project's own egg-info."""
+    sources: set[str] = set()
+    for record in glob.glob(os.path.join(glob.escape(folder), "*.dist-info", "RECORD")):
+        with (
+            contextlib.suppress(OSError, ValueError, csv.Error),
+            open(record, encoding="utf-8") as file,
+        ):
+            sources.update(row[0] for row in csv.reader(file) if row and row[0].endswith(".py"))
+    return sources
 
 
 @functools.cache
