@@ -129,12 +129,12 @@ def test_the_users_line_comes_first_and_the_librarys_frames_below_it():
     begun = {e["id2"]["local"]: e for e in events if e["ph"] == "b"}
     ended = {e["id2"]["local"]: e for e in events if e["ph"] == "e"}
     assert [(e["name"], e["args"]["bytes"]) for e in begun.values()] == [
-        *[("job.py:6", 1000), ("job.py:6", 1000), ("job.py:8", 10)]
+        *[("job.py:6, 1000 B", 1000), ("job.py:6, 1000 B", 1000), ("job.py:8, 10 B", 10)]
     ]
     assert all(0 <= begun[key]["ts"] < ended[key]["ts"] for key in begun)
     live = [e["args"]["bytes"] for e in events if e["name"] == "live"]
     assert live == [1000, 2000, 1000, 0, 10, 0]
-    assert sum(e["args"]["bytes"] for e in events if e["ph"] == "i") == 3010
+    assert sum(e["args"]["bytes"] for e in events if e.get("cat") == "transfer") == 3010
 
 
 @pytest.mark.parametrize(
@@ -275,7 +275,7 @@ def test_names_and_paths_stay_text():
     output = stats("--plot", "out.svg", "--timeline", "out.json", "--run", name)
     assert "_$^$ <b>&\\x1b[2J.py:4" in output and "\x1b" not in output
     assert ElementTree.parse("out.svg").getroot().tag.endswith("svg")
-    assert f"{name}:4" in [
+    assert f"{name}:4, 8 B" in [
         e["name"] for e in json.loads(Path("out.json").read_text())["traceEvents"]
     ]
 

@@ -121,6 +121,24 @@ def test_the_memory_need_not_exist(folder):
     assert all(result["peak_reserved_bytes"] >= 1 << 51 for result in compared.values())
 
 
+def test_the_timeline_has_its_counters_first_and_sizes_on_few_tracks(folder):
+    (folder / "few.csv").write_text(HEADER + "a,0,2,100\nb,1,2,2048\n")
+    (folder / "many.csv").write_text(HEADER + "".join(f"a,0,1,{n}\n" for n in range(200, 300)))
+    run("few.csv", "many.csv", "--timeline", "out.json")
+    events = json.loads((folder / "out.json").read_text())["traceEvents"]
+    assert {e["pid"] for e in events if e["ph"] == "C"} == {1, 2}
+    assert {(e["pid"], e["name"]) for e in events if e["ph"] in "be"} == {
+        (3, "blocks, 100 B"),
+        (3, "blocks, 2.0 KiB"),
+        (4, "blocks, up to 256 B"),
+        (4, "blocks, up to 1.0 KiB"),
+    }
+    titles = {e["pid"]: e["args"]["name"] for e in events if e["name"] == "process_name"}
+    slices = [e["pid"] for e in events if e["ph"] in "bi"]
+    as_in_perfetto = sorted(titles, key=lambda pid: (-slices.count(pid), titles[pid]))
+    assert as_in_perfetto == [2, 4, 1, 3]
+
+
 def test_the_map_of_a_slab():
     blocks = [BlockState(0, 25, 25, "", ""), BlockState(460, 20, 20, "", "")]
     assert slab_map(SlabState(480, False, blocks)) == "##+" + "." * 43 + "##"
