@@ -139,6 +139,21 @@ def test_the_timeline_has_its_counters_first_and_sizes_on_few_tracks(folder):
     assert as_in_perfetto == [2, 4, 1, 3]
 
 
+def test_the_briefest_block_shows_in_the_plot(fresh):
+    from matplotlib.image import imread
+
+    allocator = fresh(record=True).allocator("naive")
+    for step in range(3000):
+        allocator.alloc(256, "uint8")
+        if step == 1000:
+            allocator.alloc(1 << 20, "uint8")
+    allocator.snapshot("run.json")
+    run("run.json", "--plot", "run.png")
+    red, green, blue, _ = np.moveaxis(imread("run.png"), 2, 0)
+    coloured = (abs(red - blue) > 0.4) | (abs(green - blue) > 0.4)
+    assert np.count_nonzero(coloured.sum(axis=0) > 200) >= 2  # columns of pixels
+
+
 def test_the_map_of_a_slab():
     blocks = [BlockState(0, 25, 25, "", ""), BlockState(460, 20, 20, "", "")]
     assert slab_map(SlabState(480, False, blocks)) == "##+" + "." * 43 + "##"

@@ -26,6 +26,7 @@ MAX_PANELS = 8
 _MAX_POINTS = 4000
 _MAX_BLOCKS = 60_000
 _MAX_SLAB_ROWS = 24
+_LEAST_WIDTH = 1 / 400  # of the axis: about three pixels
 _TIME = "time, in allocations, frees and moves"
 _SLAB_COLOR = "0.88"
 _OTHER_COLOR = "0.45"
@@ -63,7 +64,7 @@ def _draw_totals(axes: Axes, history: History) -> None:
     edges = np.append(times, history.end)
     for label, values, color in (("reserved", reserved, "0.75"), ("live", requested, "0.35")):
         legend = f"{label}, peak {format_bytes(values.max())}"
-        axes.stairs(values, edges, fill=True, color=color, label=legend)
+        axes.stairs(values, edges, fill=True, fc=color, ec=color, linewidth=1, label=legend)
     if len(moves := history.moves.row):
         ticks = np.unique(edges[np.searchsorted(edges, history.moves.time, "right") - 1])
         legend = f"{len(moves):,} moves, {format_bytes(history.size[moves].sum())}"
@@ -87,9 +88,10 @@ def _draw_addresses(axes: Axes, history: History, start: int) -> None:
     died: Ints = np.zeros_like(born)
     np.maximum.at(died, slab, upper)
     stack = plan(born, died, size)
-    draw_blocks(axes, born, died, stack.offsets, size, _SLAB_COLOR)
+    draw_blocks(axes, *_widened(born, died, start, history.end), stack.offsets, size, _SLAB_COLOR)
     colors, legend = _colors(history, history.site[stays.row[rows]], area[rows])
-    draw_blocks(axes, lower, upper, stack.offsets[slab] + stays.offset[rows], sizes, colors)
+    addresses = stack.offsets[slab] + stays.offset[rows]
+    draw_blocks(axes, *_widened(lower, upper, start, history.end), addresses, sizes, colors)
     if start:
         axes.set_xlim(start, history.end)
         axes.set_title("in the stretch shaded above", loc="right", fontsize="small")
@@ -105,6 +107,13 @@ def _draw_addresses(axes: Axes, history: History, start: int) -> None:
     axes.set_xlabel(_TIME)
     cut = " by address, on their slabs (pale)"
     set_title(axes, f"blocks{shown}{cut if (size[slab] > sizes).any() else ', stacked'}")
+
+
+def _widened(lower: Ints, upper: Ints, start: int, end: int) -> tuple[Any, Any]:
+    """The block that makes a peak may be the briefest of all."""
+    least = _LEAST_WIDTH * (end - start)
+    left = np.minimum(lower, end - least)
+    return left, np.maximum(upper, left + least)
 
 
 def _colors(history: History, sites: Ints, area: Any) -> tuple[Any, dict[str, str]]:
