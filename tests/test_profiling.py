@@ -129,12 +129,77 @@ def test_the_users_line_comes_first_and_the_librarys_frames_below_it():
     begun = {e["id2"]["local"]: e for e in events if e["ph"] == "b"}
     ended = {e["id2"]["local"]: e for e in events if e["ph"] == "e"}
     assert [(e["name"], e["args"]["bytes"]) for e in begun.values()] == [
-        *[("job.py:6", 1000), ("job.py:6", 1000), ("job.py:8", 10)]
+        *[("job.py:6, 1000 B", 1000), ("job.py:6, 1000 B", 1000), ("job.py:8, 10 B", 10)]
     ]
     assert all(0 <= begun[key]["ts"] < ended[key]["ts"] for key in begun)
     live = [e["args"]["bytes"] for e in events if e["name"] == "live"]
     assert live == [1000, 2000, 1000, 0, 10, 0]
-    assert sum(e["args"]["bytes"] for e in events if e["ph"] == "i") == 3010
+    assert sum(e["args"]["bytes"] for e in events if e.get("cat") == "transfer") == 3010
+
+
+@pytest.mark.parametrize(
+    ("place", "listed", "blamed"),
+    [
+        ("target[1]", "elsewhere.py", "job.py:5"),
+        ("project", "__editable__.elsewhere.pth", "elsewhere.py:3"),
+        (".", "elsewhere.py", "elsewhere.py:3"),
+    ],
+)
+def test_a_library_is_known_by_its_record_in_any_folder(monkeypatch, place, listed, blamed):
+    Path(place, "elsewhere-1.dist-info").mkdir(parents=True)
+    Path(place, "elsewhere-1.dist-info", "RECORD").write_text(f"\n{listed},sha256=0,1\n")
+    Path(place, "broken-1.dist-info").mkdir()
+    Path(place, "broken-1.dist-info", "RECORD").write_bytes(b"\xff\0")
+    Path(place, "elsewhere.py").write_text(LIBRARY)
+    monkeypatch.setenv("PYTHONPATH", place, prepend=os.pathsep)
+    (report,) = profile("import elsewhere\nelsewhere.double(queue, np.ones(8))")
+    assert blamed in [Path(line["site"]).name for line in report["peak_live"]["lines"]]
+
+
+def test_the_row_for_run_is_what_the_program_holds_under_install():
+    program = """\
+        rng, kept = np.random.default_rng(0), [None] * 4
+        own = tools.ImmediateAllocator(queue)
+        for step in range(300):
+            kept[step % 4] = cla.empty(queue, 40_000 * int(rng.integers(20, 50)), "u1")
+            if step % 7 == 0:
+                cl.Buffer(context, RW, 800_000), cla.empty(queue, 840_000, "u1", allocator=own)
+        """
+    (alone,) = profile(program, "--compare")
+    (installed,) = profile(
+        textwrap.dedent(program) + "open('real', 'w').write(json.dumps(vars(ours.stats())))",
+        "--compare",
+        start=START + "import json, memruntime; ours = memruntime.install()\n",
+    )
+    real, row = json.loads(Path("real").read_text()), alone["compare"]["memruntime run"]
+    for name in "peak_requested_bytes", "peak_reserved_bytes", "allocations", "driver_allocations":
+        assert row[name] == real[name]
+    assert 86 < row["driver_allocations"] < row["allocations"] == 386
+    assert installed["compare"]["memruntime run"] == row
+
+
+def test_there_is_no_row_for_run_where_it_would_be_a_guess():
+    Path("job.py").write_text(START + "tools.MemoryPool(tools.ImmediateAllocator(queue))(100)")
+    output = stats("--compare", "--run", "job.py")
+    assert "no row for `memruntime run`: the program has pools of its own" in output
+    assert "pooled: if every block were a memruntime tensor" in output
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_the_row_for_run_after_a_long_run(mixed):
+    (report,) = profile(
+        f"""\
+        kept = cl.Buffer(context, RW, 64)
+        for step in range(52_000):
+            cl.Buffer(context, RW, 8) if {mixed} and step % 2 else cla.empty(queue, 8, "u1")
+        """,
+        "--compare",
+    )
+    if mixed:
+        assert "memruntime run" not in report["compare"] and "too long" in report["notes"][0]
+    else:
+        row = report["compare"]["memruntime run"]
+        assert (row["allocations"], row["driver_allocations"]) == (52_001, 2)
 
 
 def test_a_pool_that_is_emptied_or_dropped_stops_counting():
@@ -210,7 +275,7 @@ def test_names_and_paths_stay_text():
     output = stats("--plot", "out.svg", "--timeline", "out.json", "--run", name)
     assert "_$^$ <b>&\\x1b[2J.py:4" in output and "\x1b" not in output
     assert ElementTree.parse("out.svg").getroot().tag.endswith("svg")
-    assert f"{name}:4" in [
+    assert f"{name}:4, 8 B" in [
         e["name"] for e in json.loads(Path("out.json").read_text())["traceEvents"]
     ]
 
