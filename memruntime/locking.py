@@ -24,3 +24,15 @@ def locked(lock: threading.RLock, work: Callable[..., T], *arguments: Any) -> T:
             lock.release()
         except RuntimeError:  # interrupted while it waited
             pass
+
+
+def if_free(lock: threading.RLock, work: Callable[..., object], *arguments: Any) -> None:
+    """As `locked`, but it does nothing if another thread has the lock."""
+    try:
+        if lock.acquire(blocking=False):
+            work(*arguments)
+    finally:
+        try:  # noqa: SIM105
+            lock.release()
+        except RuntimeError:
+            pass

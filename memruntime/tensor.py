@@ -33,11 +33,6 @@ class Storage(Bytes):
 
     __slots__ = ()
 
-    @property
-    def stands_for_array(self) -> bool:
-        """Whether it is what a function that is being recorded gets for a host array."""
-        return False
-
     def view(
         self,
         shape: ShapeLike,

@@ -36,7 +36,7 @@ from memruntime.allocators.history import (
 from memruntime.allocators.lifetimes import Ints
 from memruntime.allocators.stacks import Site
 from memruntime.allocators.traces import MAX_ROWS, MAX_VALUE, Trace
-from memruntime.locking import locked
+from memruntime.locking import if_free, locked
 
 Mask = NDArray[np.bool_]
 
@@ -93,7 +93,7 @@ class Ledger:
         )
         self._live[block] = now
         if now > self._thin_at:
-            self._thin_unless_busy()
+            if_free(self._lock, self._thin_unless_reading)
 
     def dying(self, block: Hashable, name: str | None = None) -> tuple[int, int] | None:
         """Before its memory can be used again. `died` takes the result, once that is free."""
@@ -167,19 +167,13 @@ class Ledger:
             **columns,
         )
 
-    def _thin_unless_busy(self) -> None:
-        try:  # as `locked`, but it never waits
-            if self._lock.acquire(blocking=False) and not self._reading:
-                try:
-                    self._reading = True
-                    self._thin()
-                finally:
-                    self._reading = False
-        finally:
-            try:  # noqa: SIM105
-                self._lock.release()
-            except RuntimeError:
-                pass
+    def _thin_unless_reading(self) -> None:
+        if not self._reading:
+            try:
+                self._reading = True
+                self._thin()
+            finally:
+                self._reading = False
 
     def _thin(self) -> None:
         births, deaths, moves = self._logs()

@@ -41,7 +41,7 @@ from memruntime.allocators.blocks import (
 from memruntime.allocators.budget import Budget
 from memruntime.allocators.stats import Stats, format_bytes
 from memruntime.errors import ArgumentError, CorruptionError, OutOfMemoryError, StateError
-from memruntime.locking import locked
+from memruntime.locking import if_free, locked
 
 Rescue = Callable[[Callable[[], Block], int], Block]
 Book = dict[Block, None]
@@ -224,16 +224,8 @@ class Pool:
 
     def _give_uncached(self, block: Block) -> None:
         (self._pinned if block.pins else self._returned).append(block)
-        if self._caching:
-            return
-        try:  # as `locked`, but it never waits
-            if self.lock.acquire(blocking=False):
-                self.settle()
-        finally:
-            try:  # noqa: SIM105
-                self.lock.release()
-            except RuntimeError:
-                pass
+        if not self._caching:
+            if_free(self.lock, self.settle)
 
     def _serve(self, key: Key) -> Block:
         """The lock is held. This is `_change` written out, as all sizes that change come here."""

@@ -140,14 +140,18 @@ class Pool:
             again = partial(_plain_buffer, self.context, _READ_WRITE, nbytes)
             cached.buffer = retry_with_room([account], error, again)
         cached.nbytes, cached.address, self.queues.in_use = nbytes, 0, True
-        if nbytes in self._evicted:
-            with contextlib.suppress(ValueError):
-                self._evicted.remove(nbytes)
-                account.missed += nbytes
+        self.count_miss(nbytes)
         account.charge(nbytes)
         cached.account, cached.books = account, self.books
         self.books.managed_bytes += nbytes
         return cached
+
+    def count_miss(self, nbytes: int) -> None:
+        """A size that was evicted too early earns the pool more room."""
+        if nbytes in self._evicted:
+            with contextlib.suppress(ValueError):
+                self._evicted.remove(nbytes)
+                self.account.missed += nbytes
 
     def hold_back(self, cached: _Cached) -> None:
         self._freed.append(cached)

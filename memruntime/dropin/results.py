@@ -9,6 +9,7 @@ from typing import Any
 
 from memruntime.host import forking
 from memruntime.layout.dtypes import Array
+from memruntime.locking import if_free
 from memruntime.storage.runtime import Runtime
 from memruntime.storage.shortage import host_array
 
@@ -39,10 +40,6 @@ class Results:
 
     def _dropped(self, key: int, nbytes: int) -> None:
         """Runs before the pool has these pages back. As a finaliser, it waits for no transfer."""
-        lock, too_many = self._runtime.lock, sum(self._idle.values()) + nbytes > self._most
-        if too_many and not forking.inherited() and lock.acquire(blocking=False):
-            try:
-                self.trim()
-            finally:
-                lock.release()
+        if sum(self._idle.values()) + nbytes > self._most and not forking.inherited():
+            if_free(self._runtime.lock, self.trim)
         self._idle[key] = nbytes

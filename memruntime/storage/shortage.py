@@ -13,6 +13,7 @@ from memruntime.allocators.blocks import Block
 from memruntime.allocators.stats import format_bytes
 from memruntime.errors import OutOfMemoryError
 from memruntime.layout.dtypes import Array, DType
+from memruntime.locking import if_free, locked
 from memruntime.storage.replicas import follow_queues
 from memruntime.storage.runtime import Runtime, runtimes
 
@@ -74,11 +75,8 @@ def host_array(runtime: Runtime, shape: tuple[int, ...], dtype: DType, pooled: b
         pass
     for each in runtimes():
         # Another manager is skipped if it is busy: no lock is waited for while one is held.
-        if not each.device.refusal and each.lock.acquire(blocking=each is runtime):
-            try:
-                _drop_caches(each, 0)
-            finally:
-                each.lock.release()
+        if not each.device.refusal:
+            (locked if each is runtime else if_free)(each.lock, _drop_caches, each, 0)
     return np.empty(shape, dtype)
 
 

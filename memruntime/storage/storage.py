@@ -40,6 +40,11 @@ class Bytes:
     def released(self) -> bool:
         return self.block is None and (self.replicas is None or self.replicas.dead)
 
+    @property
+    def stands_for_array(self) -> bool:
+        """Whether it is what a function that is being recorded gets for a host array."""
+        return False
+
     def check_usable(self) -> None:
         self.allocator.device.check_open()
         if self.block is None and self.released:

@@ -36,9 +36,8 @@ class _DryPool(Pool):
             account.peak_requested = max(account.peak_requested, account.requested)
             account.allocations += 1
             return self.idle[nbytes].pop()
-        if pooled and nbytes in self._evicted:
-            self._evicted.remove(nbytes)
-            account.missed += nbytes
+        if pooled:
+            self.count_miss(nbytes)
         return _Buffer(account, nbytes, pooled)
 
     def give(self, buffer: Any) -> None:
