@@ -2,6 +2,7 @@
 
 import os
 import runpy
+import sys
 import threading
 import tracemalloc
 from importlib import import_module
@@ -85,15 +86,19 @@ def test_a_memory_map_beside_a_dask_array_is_not_loaded(tmp_path):
     assert_same(result[:9, :9].compute(), numbers(9, 9))
 
 
-@pytest.mark.parametrize("mode", ["r+", "c"])
-def test_a_memory_map_travels_as_its_path_if_the_file_has_its_bytes(tmp_path, mode):
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells which file is mapped")
+@pytest.mark.parametrize(("mode", "replaced"), [("r+", False), ("r+", True), ("c", False)])
+def test_a_memory_map_travels_as_its_path_if_the_file_has_its_bytes(tmp_path, mode, replaced):
     (tmp_path / "data").write_bytes(bytes(64 + 4_000_000))
     mapped = np.memmap(tmp_path / "data", "int32", mode, 64, (1000, 1000))
     mapped[...] = numbers(1000, 1000)
+    if replaced:
+        (tmp_path / "other").write_bytes(bytes(64 + 4_000_000))
+        os.replace(tmp_path / "other", tmp_path / "data")
     view = mapped[900:5:-1, 3::2].T
     sources = da.zeros(view.shape, chunks=300), view
     sent = cloudpickle.dumps(mr.map_tiles(lambda _, tile: tile, sources, dtype="int32"))
-    assert (len(sent) < 100_000) == (mode == "r+")
+    assert (len(sent) < 100_000) == (mode == "r+" and not replaced)
     assert_same(cloudpickle.loads(sent).compute(), np.array(view, order="C"))
 
 

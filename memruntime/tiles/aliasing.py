@@ -72,16 +72,28 @@ def _places(operand: Operand) -> list[_Place]:
 def _of_array(array: Array) -> list[_Place]:
     address, places = array.ctypes.data, []
     if not isinstance(owner_of(array), np.ndarray):
-        if _MAPS.exists():
-            for start, stop, offset, file in _MAPPED_FILE.findall(_MAPS.read_bytes()):
-                if int(start, 16) <= address < int(stop, 16):
-                    offset = address - int(start, 16) + int(offset, 16)
-                    places.append(_Place(file, _extent(array, offset)))
+        if mapped := _mapped_file(address):
+            places.append(_Place(mapped[0], _extent(array, mapped[1])))
         if found := memmap_of(array):
             places.append(
                 _Place(os.path.realpath(str(found[0].filename)), _extent(array, found[1]))
             )
     return places or [_Place(_MEMORY, array)]
+
+
+def mapped_inode(array: Array) -> int | None:
+    """Of the file that it really maps, which another may have replaced. Only Linux tells."""
+    mapped = _mapped_file(array.ctypes.data)
+    return int(mapped[0].split()[1]) if mapped else None
+
+
+def _mapped_file(address: int) -> tuple[bytes, int] | None:
+    """Its device and inode, and the offset in it."""
+    maps = _MAPS.read_bytes() if _MAPS.exists() else b""
+    for start, stop, offset, file in _MAPPED_FILE.findall(maps):
+        if int(start, 16) <= address < int(stop, 16):
+            return file, address - int(start, 16) + int(offset, 16)
+    return None
 
 
 def _of_dataset(dataset: Any) -> list[_Place]:

@@ -18,12 +18,13 @@ import numpy as np
 from dask.array.overlap import ensure_minimum_chunksize, overlap
 from dask.sizeof import sizeof
 
-from memruntime.errors import ArgumentError
+from memruntime.errors import ArgumentError, FileError
 from memruntime.layout.dtypes import Array, DType
 from memruntime.layout.scopes import GLOBAL
 from memruntime.layout.strides import Shape
 from memruntime.locking import locked
 from memruntime.tiles import dask_plugin
+from memruntime.tiles.aliasing import mapped_inode
 from memruntime.tiles.boxes import Box
 from memruntime.tiles.dask_workers import task_manager
 from memruntime.tiles.job import Job
@@ -81,13 +82,25 @@ class _Mapped:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process opens the file itself, if that has the same bytes."""
-        array, found = self._array, memmap_of(self._array)
-        if found is None or found[0].mode == "c" or not os.path.exists(str(found[0].filename)):
+        array, found, inode = self._array, memmap_of(self._array), mapped_inode(self._array)
+        if not (found and inode and found[0].mode != "c" and _inode(found[0].filename) == inode):
             return _Mapped, (array,)
-        return _reopened, (found[0].filename, found[1], array.shape, array.strides, array.dtype)
+        layout = array.shape, array.dtype, found[1], array.strides
+        return _reopened, (found[0].filename, inode, *layout)
 
 
-def _reopened(path: str, offset: int, shape: Shape, strides: Shape, dtype: DType) -> _Mapped:
+def _inode(path: Any) -> int | None:
+    return os.stat(path).st_ino if os.path.exists(path) else None
+
+
+def _reopened(
+    path: str, inode: int, shape: Shape, dtype: DType, offset: int, strides: Shape
+) -> _Mapped:
+    if _inode(path) != inode:
+        raise FileError(
+            f"{path}: this worker does not see the file that was mapped; "
+            "put it on a file system that all workers share, and leave it in place"
+        )
     return _Mapped(np.ndarray(shape, dtype, np.memmap(path, mode="r"), offset, strides))
 
 

@@ -61,11 +61,15 @@ class Pipeline:
 
     def run(self) -> None:
         try:
-            deque(iter(self._step, False), 0)
-            self._retire(0)
+            self._run_to_the_end()
         except BaseException as error:
             self._job.crew.failures.append(error)  # first, so that the others stop meanwhile
             self._abandon()
+
+    def _run_to_the_end(self) -> None:
+        while self._step():
+            pass
+        self._retire(0)
 
     def _step(self) -> bool:
         while len(self._uploading) <= self._overlaps and (tile := self._next_tile()):
