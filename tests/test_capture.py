@@ -190,6 +190,23 @@ def test_batches_are_arguments_and_results(each_manager, scope):
     assert len(calls) == 1
 
 
+def test_a_batch_or_a_method_beside_views_records_once(manager):
+    class Scaler:
+        @manager.capture
+        def more(self, x, amount):
+            return plus(x, amount)
+
+    scaler, stack = Scaler(), manager.asarray(host := numbers(5, 32))
+    batch = mr.Batch.from_arrays(manager, [host[0]])
+    fast, calls = counted(manager, lambda batch, row, step: mr.concat([batch[0], step(row, 1)]))
+    for index in range(5):
+        found = fast(batch, stack[index], scaler.more).numpy()
+        assert_same(found, np.concatenate([host[0], host[index] + 1]))
+    assert len(calls) == 1
+    varying = manager.capture(scaler.more, variables=["amount"])
+    assert_same(varying(stack[0], 2.0).numpy(), host[0] + 2)
+
+
 def test_an_object_takes_its_recordings_with_it(fresh):
     manager = fresh(limit="4MiB")
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import numbers
+import types
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -66,7 +67,8 @@ class Captured:
         return self._call(args, kwargs, None)
 
     def __get__(self, instance: object, owner: object = None) -> Any:
-        return self if instance is None else _Method(self, instance)
+        binds = instance is not None and hasattr(type(self._function), "__get__")
+        return _Method(self, instance) if binds else self
 
     def timed(self, *args: Any, **kwargs: Any) -> tuple[Any, list[Timing]]:
         watches: list[Stopwatch] = []
@@ -106,9 +108,9 @@ class Captured:
             if not recorded.replay.suits(tensors):
                 recorded = self._record(key, args, kwargs, tensors, cautious=True)
             self._recorded[key] = [*self._recorded.pop(key, [])[1 - MOST_RECORDINGS :], recorded]
-            while sum(map(len, list(self._recorded.values()))) > MOST_RECORDINGS:
+            while len(self._all_recorded()) > MOST_RECORDINGS:
                 self._recorded.popitem(last=False)
-            kept = (each for alike in list(self._recorded.values()) for each in alike)
+            kept = self._all_recorded()
             self._arena.keep_only({name for each in kept for name in each.replay.needs})
         for variable, value in zip(recorded.variables, given):  # noqa: B905
             variable.value = value
@@ -118,6 +120,10 @@ class Captured:
         if type(recorded.returned) is _Returned:
             return _result(storages, tensors, recorded.returned)
         return _mapped(recorded.returned, functools.partial(_result, storages, tensors))
+
+    def _all_recorded(self) -> list[_Recorded]:
+        """An `OrderedDict`'s own iteration runs the keys' code, and `_forget` could come between."""
+        return [each for alike in list(dict.values(self._recorded)) for each in alike]
 
     def _record(
         self, key: Hashable, args: Any, kwargs: Any, tensors: list[Tensor], cautious: bool
@@ -232,6 +238,17 @@ class _Method:
 
     def timed(self, *args: Any, **kwargs: Any) -> tuple[Any, list[Timing]]:
         return self._captured.timed(self._instance, *args, **kwargs)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(types.MethodType(self._captured, self._instance))
+
+    def __eq__(self, other: Any) -> bool:
+        alike = type(other) is _Method and self._captured is other._captured
+        return alike and self._instance is other._instance
+
+    def __hash__(self) -> int:
+        return hash((self._captured, id(self._instance)))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_captured"), name)

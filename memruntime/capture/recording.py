@@ -38,6 +38,7 @@ class Source:
     offset: int = 0  # of an argument, when it was recorded
     line: str = ""
     released: bool = False
+    needs_offset: bool = False  # the function has looked past this argument, at its Storage
     uploaded: bool = False  # the caller gave a host array, which no command here can change
     inside: tuple[Source, int] | None = None  # another that holds its bytes, and their offset
     uses: list[tuple[int, Layout, int]] = field(default_factory=list)  # step, layout and intent
@@ -86,7 +87,7 @@ class Placeholder(Storage):
         self.source.released = True
 
     def view_as(self, layout: Layout) -> Tensor:
-        self.recording.needs_offsets |= self.source.kind == ARGUMENT
+        self.source.needs_offset = True
         return super().view_as(layout)
 
 
@@ -99,11 +100,11 @@ class _Argument(Tensor):
 
     @property
     def offset(self) -> int:
-        self.storage.recording.needs_offsets = True
+        self.storage.source.needs_offset = True
         return self.layout.offset
 
     def storage_index(self, coord: Any) -> Any:
-        self.storage.recording.needs_offsets = True
+        self.storage.source.needs_offset = True
         return self.layout.storage_index(coord)
 
 
@@ -150,7 +151,6 @@ class Recording:
         self.steps: list[Step] = []
         self.label = ""  # for the next steps, in place of their own text
         self.arguments: list[Source] = []
-        self.needs_offsets = False  # the function has looked past an argument, at its Storage
         self.apart: set[tuple[Source, Source]] = set()  # taken not to overlap
         self.cautious = cautious
         self.over = False

@@ -32,8 +32,7 @@ class Replay:
         heap = recording.heap
         self._runtime, self._arena, self._results = heap.runtime, arena, list(results)
         self._arguments, self._apart = recording.arguments, recording.apart
-        self._cautious, self._needs_offsets = recording.cautious, recording.needs_offsets
-        self._sizes = [(source.offset, source.nbytes) for source in recording.arguments]
+        self._placed = [each for each in enumerate(recording.arguments) if each[1].needs_offset]
         for source in results:
             source.kind = RESULT
         steps = recording.steps if heap.runtime.debug else without_joins(recording.steps)
@@ -56,10 +55,10 @@ class Replay:
 
     def suits(self, arguments: Sequence[View]) -> bool:
         """Whether all that the function was told of its arguments holds for these."""
-        if self._needs_offsets and self._sizes != [
-            (each.layout.offset, each.storage.nbytes) for each in arguments
-        ]:
-            return False
+        for index, source in self._placed:
+            given = arguments[index]
+            if (given.layout.offset, given.storage.nbytes) != (source.offset, source.nbytes):
+                return False
         if not self._apart:
             return True
         storages: dict[Source, Any] = dict(

@@ -125,7 +125,8 @@ class Launcher:
         ):
             raise ArgumentError(
                 f"kernel {self.name} cannot run with local size {grids[0].local_size}; it declares "
-                f"reqd_work_group_size{self._required}, so leave local_size out"
+                f"reqd_work_group_size{self._required}, so leave local_size out, and give the "
+                "global size as many axes"
             )
         if is_plain(global_size) and (given is None or is_plain(given)):
             self._last_range = global_size, given, grids
