@@ -6,6 +6,7 @@ from oracle import TEXTURE, assert_same, random_bits, random_values, read_by_ker
 
 import memruntime as mr
 from memruntime.device import driver
+from memruntime.kernels.direct import Known
 
 FILTER_ERROR = 1 / 128  # of the range: GPUs filter with 8-bit weights
 
@@ -182,7 +183,7 @@ def test_a_call_that_repeats_reads_its_own_inputs(any_manager, scope):
         ]
     for result, expected in results:
         np.testing.assert_allclose(result.numpy(), expected, atol=1e-4)
-    assert any(isinstance(each, tuple) for each in any_manager.allocator().known_calls.values())
+    assert any(isinstance(each, Known) for each in any_manager.allocator().known_calls.values())
 
 
 def test_a_batch_can_be_shuffled_and_pickled(manager):

@@ -120,9 +120,9 @@ def test_the_global_size_is_never_rounded_up(manager, program):
 
 def test_new_shapes_reuse_a_few_group_sizes():
     sizes = {
-        part.local_size
+        local_size
         for width in range(1, 40_000, 7)
-        for part in plan_grid((width, 3), None, 4096, True)
+        for _, local_size, _ in plan_grid((width, 3), None, 4096, True)
     }
     assert len(sizes) <= 4
 

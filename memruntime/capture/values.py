@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable, Hashable
 from typing import Any, NoReturn
 
@@ -13,6 +14,7 @@ from memruntime.storage.debug import calling_line
 
 _THEIR_OWN_KEY = frozenset((str, type(None), bytes, range, type(...)))
 _NUMBER_TYPES = bool, int, float, complex
+_BITS = struct.Struct("2d").pack
 
 
 def constant_key(value: Any) -> Hashable:
@@ -20,16 +22,16 @@ def constant_key(value: Any) -> Hashable:
     kind = type(value)
     if kind is int or kind in _THEIR_OWN_KEY:
         return value  # type: ignore[no-any-return]
-    if kind is type and (value in _NUMBER_TYPES or issubclass(value, np.generic)):
-        return type, value  # another class has attributes that can change
     if kind is tuple:
         return tuple(map(constant_key, value))
-    if kind in (float, bool, complex):
-        return kind.__name__.encode(), repr(value), ...  # 0.0 is not -0.0, and NaN is NaN
+    if kind is float or kind is bool or kind is complex:  # 0.0 is not -0.0, and NaN is NaN
+        return kind, _BITS(value.real, value.imag)  # type: ignore[return-value]
+    if kind is type and (value in _NUMBER_TYPES or issubclass(value, np.generic)):
+        return type, value  # another class has attributes that can change
     if isinstance(value, np.dtype):
         return np.dtype, value
     if isinstance(value, np.generic) and not isinstance(value, np.void):
-        return value.dtype, value.tobytes()
+        return np.generic, value.dtype, value.tobytes()
     raise TypeError(kind)
 
 

@@ -48,7 +48,8 @@ barrier = _cl._enqueue_barrier_with_wait_list
 launch = _cl.enqueue_nd_range_kernel
 
 # `Kernel.set_arg` finds out that it holds bytes by catching four C++ exceptions, which takes 10 µs.
-set_bytes = _cl.Kernel._set_arg_buf
+# This takes a flat tuple: an index, its bytes, the next index, and so on.
+set_bytes = _cl.Kernel._set_arg_buf_multi
 
 # NVIDIA keeps positions in a fill, and the buffer offset of an image copy, in 32 bits.
 SAFE_BYTES = 1 << 30

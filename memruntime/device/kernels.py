@@ -15,7 +15,7 @@ from memruntime.device import driver
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 _HERE = Path(__file__).parent
 
-Grid = tuple[Any, ...]  # the global size, the local size, and perhaps an offset
+Grid = tuple[Any, Any, Any]  # the global size, and the local size and the offset or None
 
 # A launch with its arguments set: its `KernelStock`, the kernel borrowed from those, the grids to
 # enqueue it over, the handles that must live until then, and what sets its variables anew.
@@ -44,15 +44,15 @@ class KernelStock:
         for memory in memories:
             kernel.set_arg(index, memory)
             index += 1
-        driver.set_bytes(kernel, index, packed)
+        driver.set_bytes(kernel, (index, packed))
         return self, kernel, (grid,), memories, None
 
 
 def enqueue(queue: cl.CommandQueue, bound: Bound) -> cl.Event:
     """Launch once, and give the kernel back."""
     kernels, kernel, grids, _, _ = bound
-    for grid in grids:
-        event: cl.Event = driver.launch(queue, kernel, *grid)
+    for size, local, offset in grids:
+        event: cl.Event = driver.launch(queue, kernel, size, local, offset)
     kernels.idle.append(kernel)
     return event
 

@@ -54,7 +54,7 @@ class Streamer:
     def copy(self, target: Any, to: int, source: Any, of: int, nbytes: int) -> cl.Event:
         assert self._kernels is not None
         plan = _PLAN.pack(of, to, nbytes)
-        grid = (-(-nbytes // _RUN),), (1,)
+        grid = (-(-nbytes // _RUN),), (1,), None
         return enqueue(self._queue, self._kernels.bind(grid, (source, target), plan))
 
     def exchange(

@@ -7,7 +7,8 @@ tensors. It is keyed by forms, so a fresh view finds it as a held one does.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from memruntime.allocator import Allocator
 from memruntime.capture.recording import CALL, Recording
@@ -22,7 +23,8 @@ _KEPT = 256
 _ALIGNMENT = 32  # the widest that a kernel may choose its way by
 
 
-class Known(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Known:
     """Each command has the positions of its views among the outputs and then the inputs."""
 
     output: Layout

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 from memruntime.allocator import Allocator
@@ -88,13 +89,14 @@ class Kernel:
         ):
             operands = [allocator.empty(known.output) if out is None else out, *inputs]
             for action, positions, intents, detail in known.commands:
-                views = operands if positions is None else [operands[at] for at in positions]
+                views = (
+                    operands if positions is None else list(map(operands.__getitem__, positions))
+                )
                 runtime.submit(action, views, intents, detail)
             return operands[0]
         result = _call(self, inputs, out, args, kwargs)
-        direct.note(
-            allocator, key, self, inputs, lambda each: _call(self, each, None, args, kwargs)
-        )
+        again = partial(_call, self, out=None, args=args, kwargs=kwargs)
+        direct.note(allocator, key, self, inputs, again)
         return result
 
     def writes_in_place(self, output: Operand, others: list[Operand]) -> bool:

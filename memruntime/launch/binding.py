@@ -53,7 +53,7 @@ class _Use:
 class Binder:
     """The action of one kernel.
 
-    A command's detail is the grids, the parameter of each view, packed numbers by index, and the
+    A command's detail is the grids, the parameter of each view, what `driver.set_bytes` takes, and the
     other parameters with their values: raw objects, and variables.
     """
 
@@ -144,8 +144,8 @@ class Binder:
             kernel.set_arg(parameter.index, handle)
             handles.append(handle)
             at += 1  # noqa: SIM113 - it is faster
-        for index, packed in numbers:
-            driver.set_bytes(kernel, index, packed)
+        if numbers:
+            driver.set_bytes(kernel, numbers)
         return kernels, kernel, grids, handles, _set_others(kernel, others) if others else None
 
     def _is_too_large(self, block: Any, layout: Layout) -> bool:
@@ -156,17 +156,17 @@ class Binder:
         size = parameter.item_bytes
         return kernels is not self._kernels and bool(size) and not layout.offset % (size or 1)
 
-    def _shifts(
-        self, parameters: list[Parameter], views: Sequence[View]
-    ) -> list[tuple[int, bytes]]:
+    def _shifts(self, parameters: list[Parameter], views: Sequence[View]) -> tuple[Any, ...]:
         """The further arguments of the shifted kernel; none if no pointer needs it."""
         items = {
             parameter: view.layout.offset // (parameter.item_bytes or 1)
             for parameter, view in zip(parameters, views, strict=True)
             if view.layout.offset and parameter.kind == POINTER
         }
-        places = self._shift_places.items() if items else ()
-        return [(place, _COUNT(items.get(parameter, 0))) for parameter, place in places]
+        shifts: tuple[Any, ...] = ()
+        for parameter, place in self._shift_places.items() if items else ():
+            shifts += place, _COUNT(items.get(parameter, 0))
+        return shifts
 
     def _uses(
         self, blocks: list[Any], views: Sequence[View], viewed: list[Parameter]
@@ -246,7 +246,7 @@ class Binder:
             traffic.realigned_bytes += to.nbytes
 
 
-def _set_others(kernel: Any, others: list[tuple[Parameter, Any]]) -> Callable[[], None] | None:
+def _set_others(kernel: Any, others: Sequence[tuple[Parameter, Any]]) -> Callable[[], None] | None:
     """The result sets the variables among them anew."""
     for parameter, value in others:
         if parameter.kind != SCALAR:
@@ -263,7 +263,7 @@ def _set_variables(kernel: Any, variables: list[tuple[Parameter, Any]]) -> None:
             packed = parameter.pack_number(number)
         except Exception:
             packed = parameter.pack(number)
-        driver.set_bytes(kernel, parameter.index, packed)
+        driver.set_bytes(kernel, (parameter.index, packed))
 
 
 def _are_one_buffer(use: _Use, parameter: Parameter, view: View) -> bool:

@@ -8,22 +8,17 @@ from __future__ import annotations
 
 import functools
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
+from memruntime.device.kernels import Grid
 from memruntime.errors import ArgumentError
 from memruntime.layout.strides import Shape, integers
 
-_WIDTHS = (1024, 64, 8, 1)
+_WIDTHS = (8, 64, 1024)
 _WORTH_SPLITTING = 4096  # work items
 
 
-class Part(NamedTuple):
-    global_size: Shape
-    local_size: Shape | None
-    offset: Shape | None = None
-
-
-def plan_grid(global_size: Any, local_size: Any, group_limit: int, splittable: bool) -> list[Part]:
+def plan_grid(global_size: Any, local_size: Any, group_limit: int, splittable: bool) -> list[Grid]:
     """No parts if the range is empty. A `group_limit` of 0 leaves the choice to the driver."""
     # Checked before the cache is asked, to which 5.0 is 5.
     size = _lengths(global_size, "the global size")
@@ -48,7 +43,7 @@ def _lengths(given: Any, what: str) -> Shape:
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(size: Shape, local: Shape | None, group_limit: int, splittable: bool) -> list[Part]:
+def _plan(size: Shape, local: Shape | None, group_limit: int, splittable: bool) -> list[Grid]:
     if not 1 <= len(size) <= 3 or min(size) < 0 or prod(size) >= 1 << 62:
         raise ArgumentError(f"the global size is 1 to 3 lengths of 0 or more, not {size}")
     if not all(size):
@@ -61,18 +56,19 @@ def _plan(size: Shape, local: Shape | None, group_limit: int, splittable: bool) 
                 f"local size {local} must divide global size {size}, which is never rounded up; "
                 "round it yourself and check bounds in the kernel, or leave local_size out"
             )
-        return [Part(size, local)]
+        return [(size, local, None)]
     if not group_limit:
-        return [Part(size, None)]
+        return [(size, None, None)]
     width, rest = size[0], size[1:]
-    ones, zeros = (1,) * len(rest), (0,) * len(rest)
-    widths = [candidate for candidate in _WIDTHS if candidate <= group_limit]
-    dividing = next(candidate for candidate in widths if width % candidate == 0)
-    wide = next((candidate for candidate in widths if width >= 16 * candidate), 1)
+    ones, dividing, wide = (1,) * len(rest), 1, 1
+    for candidate in _WIDTHS:
+        if candidate <= group_limit:
+            dividing = dividing if width % candidate else candidate
+            wide = candidate if width >= 16 * candidate else wide
     if not splittable or dividing >= wide or prod(size) < _WORTH_SPLITTING:
-        return [Part(size, (dividing, *ones))]
+        return [(size, (dividing, *ones), None)]
     main = width - width % wide
     return [
-        Part((main, *rest), (wide, *ones)),
-        Part((width - main, *rest), (1, *ones), (main, *zeros)),
+        ((main, *rest), (wide, *ones), None),
+        ((width - main, *rest), (1, *ones), (main, *(0,) * len(rest))),
     ]

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Container
+from itertools import compress
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
 from memruntime.device import driver
-from memruntime.device.kernels import KernelStock
+from memruntime.device.kernels import Grid, KernelStock
 from memruntime.errors import ArgumentError, ArgumentTypeError, CaptureError
 from memruntime.host import in_flight
 from memruntime.launch.binding import Binder, Promises
-from memruntime.launch.grid import Part, is_plain, plan_grid
+from memruntime.launch.grid import is_plain, plan_grid
 from memruntime.launch.signature import IMAGE, OTHER, POINTER, SCALAR, Parameter
 from memruntime.launch.sourcetext import SourceText
 from memruntime.layout.strides import integers
@@ -49,8 +50,10 @@ class Launcher:
         self._group_limit = kernels.group_limit if free_choice else 0
         # One event cannot time a launch in two parts.
         self._splittable = free_choice and not device.profiling and not text.uses_grid(self.name)
-        self._last_range: tuple[Any, Any, list[Part]] = object(), None, []
-        self._scalars = [each for each in parameters if each.kind == SCALAR]
+        self._last_range: tuple[Any, Any, list[Grid]] = object(), None, []
+        self._scalars = [
+            (each.index, each.pack_number) for each in parameters if each.kind == SCALAR
+        ]
         self._raw = [each for each in parameters if each.kind == OTHER]
         self._memories = [each for each in parameters if each.kind in (POINTER, IMAGE)]
         image = AS_IMAGE | ANY_LARGER * promises.larger_images
@@ -77,54 +80,55 @@ class Launcher:
             grids = self._plan(global_size, local_size)
         if global_offset is not None:
             grids = _shifted(grids, global_size, global_offset)
-        views, intents, viewed, numbers, others = [], self._intents, self._memories, [], []
+        views, intents, viewed = [], self._intents, self._memories
+        numbers: tuple[Any, ...] = ()
+        others: tuple[tuple[Parameter, Any], ...] = ()
         for parameter in viewed:
             value = args[parameter.index]
-            if (
-                isinstance(value, View)
-                and value.layout.form is parameter.accepted
-                and value.storage.allocator.runtime is runtime
-                and grids
-            ) or self._is_operand(parameter, value, grids):
+            try:
+                form, owner = value.layout.form, value.storage.allocator.runtime
+            except AttributeError:  # it is no tensor
+                form = owner = None
+            if (form is parameter.accepted and owner is runtime and grids) or self._is_operand(
+                parameter, value, grids
+            ):
                 views.append(value)
             else:
-                others.append((parameter, None if isinstance(value, View) else value))
+                others += ((parameter, None if isinstance(value, View) else value),)
         if others:
-            left_out = [parameter for parameter, _ in others]
-            intents = [a for a, b in zip(intents, viewed, strict=True) if b not in left_out]
-            viewed = [each for each in viewed if each not in left_out]
+            intents, viewed = self._without(dict(others))
         if in_flight.writers.classes:
             _wait_for_arrays(args)
-        for parameter in self._scalars:
-            value = args[parameter.index]
+        for index, pack in self._scalars:
             try:
-                numbers.append((parameter.index, parameter.pack_number(value)))
+                numbers += index, pack(args[index])
             except (struct.error, OverflowError, TypeError, CaptureError):
+                parameter, value = self._parameters[index], args[index]
                 if holds_late(value):
-                    others.append((parameter, value))
+                    others += ((parameter, value),)
                 else:
-                    numbers.append((parameter.index, parameter.pack(value)))
+                    numbers += index, parameter.pack(value)
         for parameter in self._raw:
             self._is_operand(parameter, args[parameter.index], grids)
-            others.append((parameter, args[parameter.index]))
+            others += ((parameter, args[parameter.index]),)
         if wait_for is not None:
             self._wait_for(wait_for)
         return runtime.submit(  # type: ignore[no-any-return]
             self._action, views, intents, (grids, viewed, numbers, others)
         )
 
-    def _plan(self, global_size: Any, given: Any) -> list[Part]:
+    def _without(self, left_out: Container[Parameter]) -> tuple[list[int], list[Parameter]]:
+        kept = [each not in left_out for each in self._memories]
+        return list(compress(self._intents, kept)), list(compress(self._memories, kept))
+
+    def _plan(self, global_size: Any, given: Any) -> list[Grid]:
         local_size = given
         if given is None and self._required[0]:
             local_size = self._required[: len(integers(global_size, "the global size"))]
         grids = plan_grid(global_size, local_size, self._group_limit, self._splittable)
-        if (
-            grids
-            and self._required[0]
-            and (*(grids[0].local_size or ()), 1, 1)[:3] != self._required
-        ):
+        if grids and self._required[0] and (*(grids[0][1] or ()), 1, 1)[:3] != self._required:
             raise ArgumentError(
-                f"kernel {self.name} cannot run with local size {grids[0].local_size}; it declares "
+                f"kernel {self.name} cannot run with local size {grids[0][1]}; it declares "
                 f"reqd_work_group_size{self._required}, so leave local_size out, and give the "
                 "global size as many axes"
             )
@@ -132,7 +136,7 @@ class Launcher:
             self._last_range = global_size, given, grids
         return grids
 
-    def _is_operand(self, parameter: Parameter, value: Any, grids: list[Part]) -> bool:
+    def _is_operand(self, parameter: Parameter, value: Any, grids: list[Grid]) -> bool:
         """Check an argument. False for a raw object, and for a view that the kernel cannot touch."""
         if not isinstance(value, View):
             _check_raw(parameter, value)
@@ -201,7 +205,7 @@ def _check_raw(parameter: Parameter, value: Any) -> None:
         raise parameter.refusal(value, "a tensor (see manager.asarray and manager.adopt)")
 
 
-def _shifted(grids: list[Any], global_size: Any, given: Any) -> list[Any]:
+def _shifted(grids: list[Grid], global_size: Any, given: Any) -> list[Grid]:
     offset = integers(given, "the global offset")
     if len(offset) != len(integers(global_size, "the global size")) or not (
         0 <= min(offset) <= max(offset) < 1 << 62

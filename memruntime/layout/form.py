@@ -19,6 +19,8 @@ from memruntime.layout.dtypes import DType, check_texture_dtype, device_dtype
 from memruntime.layout.scopes import GLOBAL, Fold, check_scope, fold
 from memruntime.layout.strides import Shape, ShapeLike
 
+_Key = tuple[Shape, Shape, DType, str, bool]
+
 
 class Form:
     __slots__ = (
@@ -36,23 +38,17 @@ class Form:
         "strides",
     )
 
-    def __init__(
-        self, shape: Shape, strides: Shape, dtype: DType, scope: str, normalized: bool
-    ) -> None:
-        self.shape = shape
-        self.strides = strides
-        self.dtype = dtype
-        self.scope = scope
-        self.normalized = normalized
+    def __init__(self, key: _Key, contiguous: bool) -> None:
+        self.shape, self.strides, self.dtype, self.scope, self.normalized = key
         self._fold: Fold | None = None
-        self.size = prod(shape)
-        self.nbytes = self.size * dtype.itemsize
-        self.contiguous = not self.size or rules.is_contiguous(shape, strides, dtype.itemsize)
+        self.size = prod(self.shape)
+        self.nbytes = self.size * self.dtype.itemsize
+        self.contiguous = contiguous or not self.size
         # From the first element to the lowest byte, and to just past the highest.
         self.below, self.above = 0, self.nbytes
         if not self.contiguous:
-            self.below, above = rules.reach(shape, strides)
-            self.above = above + dtype.itemsize
+            self.below, above = rules.reach(self.shape, self.strides)
+            self.above = above + self.dtype.itemsize
 
     def folded(self) -> Fold:
         """Raises if a derived view is no legal texture."""
@@ -67,13 +63,17 @@ class Form:
         return form_of, (self.shape, self.strides, self.dtype, self.scope, self.normalized)
 
 
-_alive: dict[tuple[Any, ...], weakref.ref[Form]] = {}  # a WeakValueDictionary is slower
+_alive: dict[_Key, weakref.ref[Form]] = {}  # a WeakValueDictionary is slower
 
 
 @functools.lru_cache(maxsize=4096)
 def form_of(shape: Shape, strides: Shape, dtype: DType, scope: str, normalized: bool) -> Form:
-    key = shape, strides, dtype, scope, normalized
-    new = Form(*key)
+    contiguous = rules.is_contiguous(shape, strides, dtype.itemsize)
+    return _shared((shape, strides, dtype, scope, normalized), contiguous)
+
+
+def _shared(key: _Key, contiguous: bool) -> Form:
+    new = Form(key, contiguous)
     return _alive.setdefault(key, weakref.ref(new, functools.partial(_alive.pop, key)))() or new
 
 
@@ -84,9 +84,8 @@ def dense_form(shape: ShapeLike, dtype: DTypeLike, scope: str, normalized: bool)
         check_scope(scope)
     elif normalized:
         raise ArgumentError("normalized=True is for textures; add scope='global.texture'")
-    form = form_of(
-        shape, rules.dense_strides(shape, dtype.itemsize), dtype, scope, bool(normalized)
-    )
+    strides = rules.dense_strides(shape, dtype.itemsize)
+    form = _shared((shape, strides, dtype, scope, bool(normalized)), True)
     if scope != GLOBAL:
         form.folded()
     return form

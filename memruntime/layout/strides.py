@@ -42,10 +42,11 @@ def as_shape(shape: ShapeLike) -> Shape:
     result = (shape,) if type(shape) is int else integers(shape, "a shape")
     if len(result) > MAX_RANK:
         raise ArgumentError(f"a shape has at most {MAX_RANK} axes, not {len(result)}")
-    if result and min(result) < 0:
-        raise ArgumentError(f"shape {result} has a negative length; lengths are 0 or more")
-    if result and max(result) > sys.maxsize:
-        raise ArgumentError(f"shape {result} has a length over {sys.maxsize}; shrink it")
+    for length in result:
+        if length < 0:
+            raise ArgumentError(f"shape {result} has a negative length; lengths are 0 or more")
+        if length > sys.maxsize:
+            raise ArgumentError(f"shape {result} has a length over {sys.maxsize}; shrink it")
     return result
 
 
@@ -56,11 +57,11 @@ def as_axis(axis: int, rank: int) -> int:
 
 
 def dense_strides(shape: Shape, itemsize: int) -> Shape:
-    strides = []
-    for length in reversed(shape):
-        strides.append(itemsize)
+    strides: Shape = ()
+    for length in shape[::-1]:
+        strides = (itemsize,) + strides  # noqa: RUF005 - it is faster
         itemsize *= length or 1
-    return tuple(strides[::-1])
+    return strides
 
 
 def is_contiguous(shape: Shape, strides: Shape, itemsize: int) -> bool:

@@ -20,6 +20,7 @@ from memruntime.storage.debug import GUARD_BYTES, Debugger
 from memruntime.storage.replicas import Replicas
 from memruntime.storage.runtime import Runtime
 from memruntime.storage.shortage import rescue
+from memruntime.storage.spill import Spill
 from memruntime.storage.storage import Bytes, View
 
 if TYPE_CHECKING:
@@ -75,7 +76,7 @@ class Heap:
             return recorder.storage(self, nbytes, texture)
         storage = self.storage_class(self, nbytes, self.take(key))
         if runtime.spill is not None and nbytes:
-            locked(runtime.lock, lambda: runtime.spill.touch(storage.replicated()))  # type: ignore[union-attr]
+            locked(runtime.lock, _watch, runtime.spill, storage)
         return storage
 
     def empty(self, layout: Layout) -> Any:
@@ -152,6 +153,10 @@ class Heap:
             + (f" {block.name!r}" if block.name else "")
             + (f" from {site}" if site else "")
         )
+
+
+def _watch(spill: Spill, storage: Bytes) -> None:
+    spill.touch(storage.replicated())
 
 
 class Scratch:

@@ -127,11 +127,13 @@ class Runtime:
                 blocks.append(block)
             else:  # the fast path: each operand has one replica, which is therefore current
                 result = action.run(blocks, views, detail)
+            if not action.moves:
+                return result
             if action.moves == UPLOADS:
                 self.traffic.uploaded_bytes += views[0].layout.nbytes
             elif action.moves == DOWNLOADS:
                 self.traffic.downloaded_bytes += views[0].layout.nbytes
-            elif action.moves:
+            else:
                 self.traffic.copied_bytes += views[0].layout.nbytes
             return result
         except cl.Error as error:

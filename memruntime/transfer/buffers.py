@@ -8,7 +8,7 @@ from math import gcd, prod
 from typing import Any, NamedTuple
 
 from memruntime.device.device import Device
-from memruntime.device.kernels import enqueue, source_beside
+from memruntime.device.kernels import Grid, enqueue, source_beside
 from memruntime.layout.form import Form
 from memruntime.layout.layout import Layout
 from memruntime.layout.strides import merged_axes
@@ -31,7 +31,7 @@ class _Plan(NamedTuple):
     source_shift: int
     unit: int = 0  # 0: both sides are one run of bytes
     options: str = ""
-    grid: tuple[Any, ...] = ()
+    grid: Grid = (), None, None
     packed: bytes = b""
 
 
@@ -92,7 +92,7 @@ def _plan(target: Form, source: Form, alignment: int, group: int) -> _Plan:
         source_shift,
         unit,
         f"-DUNIT={UNIT_TYPES[unit]} -DRANK={len(axes)} -DINDEX={index} {options}",
-        ((items,), (group or 1,)),
+        ((items,), (group or 1,), None),
         struct.pack(f"{len(fields)}q", *fields),
     )
 

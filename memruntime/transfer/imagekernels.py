@@ -50,7 +50,8 @@ def repack(
     group = device.group_for(kernels) if device.group else 1
     groups = -(-rect.width * rect.height // (run * group))
     move = _MOVE.pack(source[1] // unit, target[1] // unit, *rect[2:], *[0] * 12)
-    enqueue(device.queue, kernels.bind(((groups * group,), (group,)), (source[0], target[0]), move))
+    grid = (groups * group,), (group,), None
+    enqueue(device.queue, kernels.bind(grid, (source[0], target[0]), move))
 
 
 def suit(device: Device, name: str, shape: ImageShape, rect: Rect, offset: int = 0) -> bool:
@@ -91,7 +92,7 @@ def launch(
     start = offset // format.dtype.itemsize
     others = *other_rect[:3], *(planes or (0, 0, 0, 0)), shape.extent[1], other.extent[1], 0
     move = _MOVE.pack(start, start, *rect[2:], *rect[:2], *others)
-    enqueue(queue or device.queue, kernels.bind((size, (columns, rows, 1)), ends, move))
+    enqueue(queue or device.queue, kernels.bind((size, (columns, rows, 1), None), ends, move))
 
 
 def _exact_kernels(device: Device, format: Format, kind: str) -> frozenset[str]:

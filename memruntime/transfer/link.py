@@ -7,6 +7,7 @@ are parts of commands, so the lock is held.
 from __future__ import annotations
 
 import contextlib
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -43,12 +44,15 @@ def exchange(runtime: Runtime, block: Any, offset: int, array: Array, inward: bo
     elif contiguous and not wants_pinning(runtime, array, inward):
         enqueue(queue, buffer, as_bytes(array), base)
     else:
-
-        def move(at: int, data: Array) -> list[cl.Event]:
-            return [enqueue(queue, buffer, data, base + at, None, False)]
-
+        move = partial(_move_part, enqueue, queue, buffer, base)
         in_parts(runtime, as_bytes(array) if contiguous else array, move, inward)
     slab.after = []
+
+
+def _move_part(
+    enqueue: Any, queue: cl.CommandQueue, buffer: Any, base: int, at: int, data: Array
+) -> list[cl.Event]:
+    return [enqueue(queue, buffer, data, base + at, None, False)]
 
 
 def _large_shared(

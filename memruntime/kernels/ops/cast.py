@@ -23,6 +23,7 @@ from memruntime.layout.layout import layout_of
 from memruntime.layout.overlap import cut, safe_order, share_bytes
 from memruntime.layout.scopes import GLOBAL
 from memruntime.storage.commands import READ, REPLACE, Action
+from memruntime.storage.heap import Heap
 from memruntime.storage.storage import View
 from memruntime.tensor import Tensor
 
@@ -147,12 +148,9 @@ def _c_types(device: Device, source: DType, target: DType) -> tuple[str, str]:
     return "truth" if source.kind == "b" else first, second
 
 
-def _bound(target: Region, source: Region, detail: Any) -> Bound:
-    function, count = detail[0], target[1].size
-    bound: Bound = function.bind(
-        -(-count // _LANES), target, source, _COUNT.pack(count) + detail[1]
-    )
-    return bound
+def _bound(target: Region, source: Region, detail: tuple[Function, bytes]) -> Bound:
+    (function, factors), count = detail, target[1].size
+    return function.bind(-(-count // _LANES), target, source, _COUNT.pack(count) + factors)
 
 
 def _bind(blocks: list[Any], views: Sequence[View], detail: Any) -> Bound | None:
@@ -165,11 +163,15 @@ def _bind(blocks: list[Any], views: Sequence[View], detail: Any) -> Bound | None
 
 
 def _run(blocks: list[Any], views: Sequence[View], detail: Any) -> None:
-    """What is no dense buffer, or overlaps, goes through scratch a part at a time."""
     heap = views[0].storage.allocator
     if (bound := _bind(blocks, views, detail)) is not None:
         enqueue(heap.device.queue, bound)
-        return
+    else:
+        _through_scratch(heap, blocks, views, detail)
+
+
+def _through_scratch(heap: Heap, blocks: list[Any], views: Sequence[View], detail: Any) -> None:
+    """For what is no dense buffer, or overlaps: a part at a time."""
     (into, out_of), to, of = blocks, views[0].layout, views[1].layout
     overlap = into is out_of and share_bytes(to, of)
     most = max(_LANES, heap.room() // max(to.dtype.itemsize, of.dtype.itemsize))

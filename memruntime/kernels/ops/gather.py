@@ -155,7 +155,7 @@ def _bound(device: Device, target: Region, axis: int, table: _Table) -> Bound:
     kernels = device.builtins.get(SOURCE, name, options)
     group = device.group_for(kernels) if device.group else 1
     memories = [buffer, *buffers, *buffers[:1] * (_SLABS - len(buffers))]
-    return kernels.bind(((round_up(items, group),), (group,)), memories, plan)
+    return kernels.bind(((round_up(items, group),), (group,), None), memories, plan)
 
 
 GATHER = Action("concat", _run, COPIES, _bind)

@@ -47,7 +47,7 @@ class Function(NamedTuple):
             memory, start = out_of.slab.place(out_of)
         else:
             memory, start = out_of.slab.handle, 0
-        grid = (-(-items // (run * group)) * group,), (group,)
+        grid = (-(-items // (run * group)) * group,), (group,), None
         starts = _STARTS.pack(start + of.offset, base + to.offset)
         return kernels.bind(grid, (memory, buffer), starts + plan)
 
