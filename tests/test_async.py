@@ -188,6 +188,29 @@ def test_an_array_that_is_passed_by_value_is_waited_for(each_manager):
     assert np.count_nonzero(out.numpy()) == 7
 
 
+@pytest.mark.parametrize("use", ["struct", "captured", "vector", "scale", "record"])
+def test_a_value_that_is_a_view_of_an_arriving_array_is_waited_for(manager, use):
+    program = manager.compile("""typedef struct { float a, b; } Pair;
+        kernel void pair(global float2 *out, Pair pair) { *out = (float2)(pair.a, pair.b); }
+        kernel void vector(global float2 *out, float2 vector) { *out = vector; }""")
+    array, out, busy = np.zeros(2, "float32"), manager.zeros(2), manager.zeros(1, "uint32")
+    record, parts = array.view("f4,f4")[0], (array[0, ...], array[1, ...])
+    ones, fast = manager.zeros(2).fill(1), manager.capture(lambda pair: program.pair(1, out, pair))
+    action = {
+        "struct": lambda: program.pair(1, out, record),
+        "captured": lambda: fast(record),
+        "vector": lambda: program.vector(1, out, parts),
+        "scale": lambda: mr.cast(ones, "float32", list(parts), out=out),
+        "record": lambda: out.view("f4,f4").fill(parts),
+    }[use]
+    action()
+    source = manager.asarray([3, 4], "float32")
+    manager.compile(SLOW_KERNEL).slowly(1, busy, busy, 1, 3_000_000)
+    mr.copy_async(array, source)
+    action()
+    assert out.numpy().tolist() == [3, 4]
+
+
 @pytest.mark.parametrize("paths", ["", "gpu"])
 def test_a_dropped_manager_with_a_dropped_transfer_goes(manager, paths):
     dropped, array = mr.MemoryManager(queue=manager.queue, paths=paths), np.ones(1 << 18, "float32")

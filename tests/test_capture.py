@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import gc
 import inspect
 import pickle
@@ -225,6 +226,110 @@ def test_an_object_takes_its_recordings_with_it(fresh):
         assert result.numpy().tolist() == [value] * 2 and len(timings) == 1
     del layer, result
     assert manager.allocator().stats().requested_bytes == 0
+
+
+def test_a_bound_method_does_not_keep_its_object(fresh):
+    manager = fresh()
+
+    class Model:
+        def __init__(self):
+            self.state = manager.zeros(1000)
+
+        def step(self):
+            runs.append(1)
+            manager.compile(SOURCE).bump(1000, self.state, 1)
+
+        fast = manager.capture(step)
+
+    call, runs = manager.capture(lambda method: method()), []
+    for name in "step", "fast":
+        model = Model()
+        for _ in range(3):
+            call(getattr(model, name))
+        assert model.state[0] == 3
+    del model
+    assert (len(runs), manager.allocator().stats().requested_bytes) == (2, 0)
+
+
+def test_equal_objects_that_differ_inside_are_told_apart(manager):
+    @dataclasses.dataclass(frozen=True)
+    class Layer:
+        amount: object
+        state: object = dataclasses.field(compare=False)
+
+    class Named:
+        __eq__, __hash__ = lambda self, other: True, lambda self: 0
+
+        def __init__(self, amount, state):
+            self.amount, self.state = amount, state
+
+    def step(layer):
+        runs.append(layer.amount)
+        manager.compile(SOURCE).bump(4, layer.state, 1)
+
+    fast, states = manager.capture(step), [manager.zeros(4), manager.zeros(4)]
+    for kind in Named, Layer:
+        runs, layers = [], [kind(1, states[0]), kind(1, states[1]), kind(1.0, states[1])]
+        for layer in layers * 2:
+            fast(layer)
+        assert list(map(type, runs)) == [int, int, float]
+    fast(Layer(1, states[0]))
+    assert (len(runs), states[0][0].item(), states[1][0].item()) == (3, 5, 8)
+
+
+def test_subclasses_of_containers_stay_what_they_are(manager):
+    class Options(dict):
+        __getattr__ = dict.__getitem__
+
+    class Pair(tuple):
+        def __new__(cls, first, second):
+            return super().__new__(cls, (first, second))
+
+    def function(options):
+        y = plus(options.x, options.amount)
+        return Pair(y, collections.Counter(y=2)), collections.defaultdict(list, y=y)
+
+    fast = manager.capture(function)
+    for seed in range(3):
+        pair, table = fast(Options(x=manager.asarray(host := numbers(4, seed=seed)), amount=3))
+        assert_same(table["y"].numpy(), host + 3)
+        assert (type(pair), pair[1].most_common(), table["new"]) == (Pair, [("y", 2)], [])
+
+
+def test_slices_and_buffers_are_arguments(manager):
+    data, runs = bytearray(b"abcd"), []
+    fast = manager.capture(lambda host, part: runs.append(1) or manager.asarray(host)[part])
+    for given in data, memoryview(data), data:
+        data[1] += 1
+        assert fast(given, slice(1, 3)).numpy().tobytes() == data[1:3]
+    assert len(runs) == 1
+
+
+def test_a_variable_without_a_keyword_has_its_default(manager):
+    def function(x, unused=None, amount=2.0, /):
+        return plus(x, amount)
+
+    fast, x = manager.capture(function, variables=["amount"]), manager.zeros(4)
+    assert [fast(x)[0].item(), fast(x, None, 5)[0].item(), fast(x)[0].item()] == [2, 5, 2]
+
+
+def test_host_arrays_stay_apart_from_their_uploads_at_any_depth(each_manager):
+    manager, bump = each_manager, each_manager.compile(SOURCE).bump
+    inner = manager.capture(lambda host: bump(4, host, 1) and host)
+
+    def function(host):
+        returned, copied = inner(host), host.copy()
+        bump(4, manager.asarray(returned), 10)
+        returned[0] = copied[1] = 5
+        bump(4, manager.asarray(copied), 100)
+        batch = mr.Batch.from_arrays(manager, [host, copied[:2]])
+        return manager.asarray(host), returned, manager.asarray(copied), *batch
+
+    fast = manager.capture(function)
+    for seed in range(3):
+        host = numbers(4, seed=seed)
+        for got, expected in zip(fast(host), function(host), strict=True):
+            assert_same(got.numpy(), expected.numpy())
 
 
 def test_a_pyopencl_array_is_refused_by_name(manager):
@@ -481,6 +586,28 @@ def test_changes_that_the_caller_would_miss_are_refused(manager, fresh):
     assert other.fill(2)[0].item() == 2
     with pytest.raises(mr.ArgumentError, match="another manager"):
         manager.capture(lambda x: x)(other)
+
+
+def test_an_inner_function_may_not_change_its_list_either(manager):
+    inner = manager.capture(lambda found, x: found.append(x))
+    with pytest.raises(CaptureError, match="changes a list or dict"):
+        manager.capture(lambda x: inner([], x))(manager.zeros(4))
+
+
+def test_a_container_with_attributes_is_refused(manager):
+    class Layers(list):
+        pass
+
+    class Slotted(dict):
+        __slots__ = ("rate",)
+
+    layers, first = Layers([manager.zeros(4)]), manager.capture(lambda each: plus(each[0], 1))
+    assert first(layers)[0] == 1
+    layers.rate = 5
+    with pytest.raises(CaptureError, match="Layers, a list with attributes"):
+        first(layers)
+    with pytest.raises(CaptureError, match="Slotted, a dict with attributes"):
+        manager.capture(Slotted)()
 
 
 # Memory.

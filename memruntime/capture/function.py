@@ -9,16 +9,19 @@ import types
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from memruntime.capture.arena import Arena
 from memruntime.capture.elision import note_uses
+from memruntime.capture.keys import Arguments, Method, is_array
+from memruntime.capture.nests import contents, mapped
 from memruntime.capture.recording import ARGUMENT, Placeholder, Recording, Source
 from memruntime.capture.replay import Replay
 from memruntime.capture.stopwatch import Stopwatch, Timing
-from memruntime.capture.values import Samples, Variable, constant_key
+from memruntime.capture.values import Samples, Variable
 from memruntime.errors import ArgumentError, ArgumentTypeError, CaptureError
 from memruntime.layout.layout import Layout, is_dense, placed
 from memruntime.layout.scopes import GLOBAL
@@ -28,10 +31,10 @@ from memruntime.storage.runtime import runtimes
 from memruntime.tensor import Tensor
 
 MOST_RECORDINGS = 64
-_CONTAINERS = (tuple, list, dict)
 
 
-class _Returned(NamedTuple):
+@dataclass(slots=True)
+class _Returned:
     """A view of a result's Storage, or of an argument's, given by its number."""
 
     source: Source
@@ -86,27 +89,54 @@ class Captured:
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], watches: Any) -> Any:
         runtime = self._heap.runtime
-        if runtime.recorders and runtime.recorder():  # it becomes part of the outer function
-            args, kwargs = _mapped((args, kwargs), self._on_device)
-            return self._function(*args, **kwargs)
+        if runtime.recorders and runtime.recorder():
+            return self._call_inside(args, kwargs)
         given: list[Any] = []
         if self._positions:
             args, kwargs, given = self._without_variables(args, kwargs)
-        tensors: list[Tensor] = []
-        key = self._key(args, tensors), self._key(kwargs, tensors) if kwargs else None
-        return locked(self._arena.lock, self._replay, key, args, kwargs, tensors, given, watches)
+        found = Arguments(self._manager, runtime)
+        key = found.key(args), found.key(kwargs) if kwargs else None
+        return locked(self._arena.lock, self._replay, key, args, kwargs, found, given, watches)
+
+    def _call_inside(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """As part of an outer function that is being recorded."""
+        uploads: list[Source] = []
+
+        def on_device(value: Any) -> Any:
+            if not (
+                value.storage.stands_for_array if isinstance(value, Tensor) else is_array(value)
+            ):
+                return value
+            tensor = self._manager.asarray(value)
+            uploads.append(source := tensor.storage.source)
+            source.on_host = source.callers = True
+            return tensor
+
+        try:
+            return self._run_body(*mapped((args, kwargs), on_device))
+        finally:
+            for source in uploads:  # one that is returned is a tensor like any other
+                source.on_host = source.callers = False
+
+    def _run_body(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        before = contents((args, kwargs))
+        returned = self._function(*args, **kwargs)
+        if list(map(id, before)) != list(map(id, contents((args, kwargs)))):
+            self._refuse("changes a list or dict that it was given", "return the new one")
+        return returned
 
     def _replay(
-        self, key: Hashable, args: Any, kwargs: Any, tensors: list[Tensor], given: Any, watches: Any
+        self, key: Hashable, args: Any, kwargs: Any, found: Arguments, given: Any, watches: Any
     ) -> Any:
+        tensors = found.tensors
         for recorded in self._recorded.get(key, ()):
             if recorded.replay.suits(tensors):
                 self._recorded.move_to_end(key)
                 break
         else:
-            recorded = self._record(key, args, kwargs, tensors, cautious=False)
+            recorded = self._record(key, args, kwargs, found, cautious=False)
             if not recorded.replay.suits(tensors):
-                recorded = self._record(key, args, kwargs, tensors, cautious=True)
+                recorded = self._record(key, args, kwargs, found, cautious=True)
             self._recorded[key] = [*self._recorded.pop(key, [])[1 - MOST_RECORDINGS :], recorded]
             while len(self._all_recorded()) > MOST_RECORDINGS:
                 self._recorded.popitem(last=False)
@@ -119,32 +149,31 @@ class Captured:
         storages = recorded.replay.run(tensors, None, watches and watches[0])
         if type(recorded.returned) is _Returned:
             return _result(storages, tensors, recorded.returned)
-        return _mapped(recorded.returned, functools.partial(_result, storages, tensors))
+        return mapped(recorded.returned, functools.partial(_result, storages, tensors))
 
     def _all_recorded(self) -> list[_Recorded]:
         """An `OrderedDict`'s own iteration runs the keys' code, and `_forget` could come between."""
         return [each for alike in list(dict.values(self._recorded)) for each in alike]
 
     def _record(
-        self, key: Hashable, args: Any, kwargs: Any, tensors: list[Tensor], cautious: bool
+        self, key: Hashable, args: Any, kwargs: Any, found: Arguments, cautious: bool
     ) -> _Recorded:
         forget = functools.partial(_forget, weakref.ref(self._recorded), key)
-        watches: list[object] = [
-            weakref.ref(each, forget) for each in _contents((args, kwargs)) if _is_unique(each)
-        ]
-        recording, remaining = Recording(self._heap, cautious), iter(tensors)
+        watches: list[object] = [(each, weakref.ref(each(), forget)) for each in found.objects]
+        recording, remaining = Recording(self._heap, cautious), iter(found.tensors)
         variables = {name: Variable(name) for name in self._positions}
         results: dict[Source, list[Layout]] = {}
 
         def stand_in(value: Any) -> Any:
-            if isinstance(value, _Slot):
+            if isinstance(value, Variable):
                 return variables[value.name]
-            if not (_is_array(value) or isinstance(value, Samples)):
+            if not (is_array(value) or isinstance(value, Samples)):
                 return value
             argument = recording.argument(next(remaining))
             if isinstance(value, Samples):
                 return type(value)(argument.storage, value.layout)  # type: ignore[call-arg]
-            argument.storage.source.uploaded = not isinstance(value, Tensor)
+            source = argument.storage.source
+            source.on_host = source.callers = not isinstance(value, Tensor)
             return argument
 
         def described(value: Any) -> Any:
@@ -159,15 +188,10 @@ class Captured:
             return _Returned(source, view.layout, None, batch)
 
         with recording.active(runtimes()):
-            args, kwargs = _mapped((args, kwargs), stand_in)
-            before = _contents((args, kwargs))
             try:
-                returned = _mapped(self._function(*args, **kwargs), described)
+                returned = mapped(self._run_body(*mapped((args, kwargs), stand_in)), described)
             finally:
                 _raise_caught(variables.values())
-            if list(map(id, before)) != list(map(id, _contents((args, kwargs)))):
-                self._refuse("changes a list or dict that it was given", "return the new one")
-            del args, kwargs, before
         note_uses(recording.steps)
         recording.check_nothing_is_kept()
         replay = Replay(recording, results, self._arena)
@@ -178,41 +202,16 @@ class Captured:
         line = f"{code.co_filename}:{code.co_firstlineno}" if code else calling_line()
         raise CaptureError(f"{line}: {self} {what}, which a replay would not do; {remedy}")
 
-    def _key(self, value: Any, tensors: list[Tensor]) -> Any:
-        """What the recording depends on. Tensors, and uploads of host arrays, go to `tensors`."""
-        if isinstance(value, Tensor):
-            if value.storage.allocator.runtime is not self._heap.runtime:
-                raise ArgumentError("an argument is of another manager; use manager.asarray on it")
-            tensors.append(value)
-            return value.layout.form
-        if isinstance(value, dict):
-            return dict, *(
-                (k if type(k) is str else _plain_key(k), self._key(v, tensors))
-                for k, v in value.items()
-            )
-        if isinstance(value, _CONTAINERS):
-            return type(value), *[self._key(each, tensors) for each in value]
-        if isinstance(value, Samples):
-            return value.layout, self._key(value.as_bytes(), tensors)
-        if _is_array(value):
-            return np.ndarray, self._key(self._manager.asarray(value), tensors)
-        return _plain_key(value)
-
-    def _on_device(self, value: Any) -> Any:
-        if isinstance(value, Tensor) or not _is_array(value):
-            return value
-        tensor = self._manager.asarray(value)
-        tensor.storage.source.uploaded = True
-        return tensor
-
     def _without_variables(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The arguments with a `_Slot` for each variable, and the variables' values."""
+        """The arguments with a mark for each variable, and the variables' values."""
         listed, given = list(args), []
-        for name, (position, default, slot) in self._positions.items():
-            if position < len(listed):
-                value, listed[position] = listed[position], slot
+        for name, (place, default, defaults, mark) in self._positions.items():
+            if len(listed) < len(defaults) and defaults[len(listed)] is not inspect.Parameter.empty:
+                listed += defaults[len(listed) :]
+            if place < len(listed):
+                value, listed[place] = listed[place], mark
             else:
-                value, kwargs[name] = kwargs.get(name, default), slot
+                value, kwargs[name] = kwargs.get(name, default), mark
             if type(value) not in (int, float) and not isinstance(
                 value, numbers.Number | np.generic
             ):
@@ -227,40 +226,43 @@ class Captured:
         return f"<captured {getattr(self, '__name__', self._function)}>"
 
 
-class _Method:
+class _Method(Method):
     """A captured function with its first argument given."""
 
     def __init__(self, captured: Captured, instance: object) -> None:
-        self._captured, self._instance = captured, instance
+        self.__func__, self.__self__ = captured, instance
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._captured(self._instance, *args, **kwargs)
+        return self.__func__(self.__self__, *args, **kwargs)
 
-    def timed(self, *args: Any, **kwargs: Any) -> tuple[Any, list[Timing]]:
-        return self._captured.timed(self._instance, *args, **kwargs)
+    def timed(self, *args: Any, **kwargs: Any) -> Any:
+        return self.__func__.timed(self.__self__, *args, **kwargs)
 
     @property
     def __signature__(self) -> inspect.Signature:
-        return inspect.signature(types.MethodType(self._captured, self._instance))
+        return inspect.signature(types.MethodType(self.__func__, self.__self__))
 
     def __eq__(self, other: Any) -> bool:
-        alike = type(other) is _Method and self._captured is other._captured
-        return alike and self._instance is other._instance
+        alike = type(other) is _Method and self.__func__ is other.__func__
+        return alike and self.__self__ is other.__self__
 
     def __hash__(self) -> int:
-        return hash((self._captured, id(self._instance)))
+        return hash((self.__func__, id(self.__self__)))
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_captured"), name)
+        return getattr(object.__getattribute__(self, "__func__"), name)
 
 
-class _Slot:
-    def __init__(self, name: str) -> None:
-        self.name = name
+class _Position(NamedTuple):
+    """Of a variable. One that has no keyword needs the `defaults` up to it, if it is left out."""
+
+    place: int
+    default: Any
+    defaults: tuple[Any, ...]
+    mark: Variable
 
 
-def _positions(function: Any, names: Sequence[str]) -> dict[str, tuple[int, Any, _Slot]]:
-    """Each variable's place among the positional arguments, and its default."""
+def _positions(function: Any, names: Sequence[str]) -> dict[str, _Position]:
     parameters = inspect.signature(function).parameters if names else {}
     found = {}
     for name in names:
@@ -270,10 +272,12 @@ def _positions(function: Any, names: Sequence[str]) -> dict[str, tuple[int, Any,
                 f"variable {name!r} is no parameter of the function, which has "
                 f"{', '.join(parameters) or 'none'}"
             )
-        position = (
+        place = (
             1 << 30 if parameter.kind == parameter.KEYWORD_ONLY else list(parameters).index(name)
         )
-        found[name] = position, parameter.default, _Slot(name)
+        count = (place + 1) * (parameter.kind == parameter.POSITIONAL_ONLY)
+        defaults = tuple(each.default for each in parameters.values())[:count]
+        found[name] = _Position(place, parameter.default, defaults, Variable(name))
     return found
 
 
@@ -283,67 +287,15 @@ def _raise_caught(variables: Iterable[Variable]) -> None:
             raise variable.refusal
 
 
-def _plain_key(value: Any) -> Any:
-    try:
-        return constant_key(value)
-    except TypeError:
-        if isinstance(value, np.void):
-            return value.dtype, value.tobytes()
-    if _is_unique(value):
-        return weakref.ref(value)
-    try:
-        hash(value)
-    except TypeError:
-        raise CaptureError(
-            f"a captured function cannot take this {type(value).__name__}, as a change to it would "
-            "go unseen; pass tensors, arrays and plain values, alone or in tuples, lists and dicts"
-        ) from None
-    return type(value), value
-
-
-def _is_unique(value: Any) -> bool:
-    """Whether no other object can equal it, so that its recordings are of no use without it."""
-    kind: Any = type(value)
-    return bool(kind.__hash__ is object.__hash__ and kind.__weakrefoffset__) and not (
-        _is_array(value) or isinstance(value, Samples | _Slot | type)
-    )
-
-
 def _forget(recordings: Callable[[], Any], key: Hashable, gone: object) -> None:
     if (alive := recordings()) is not None:
         alive.pop(key, None)
 
 
-def _contents(value: Any) -> list[Any]:
-    """Every object in a nest of tuples, lists and dicts."""
-    if not isinstance(value, _CONTAINERS):
-        return []
-    inside = [*value, *value.values()] if isinstance(value, dict) else value
-    return [found for each in inside for found in (each, *_contents(each), None)]
-
-
-def _is_array(value: Any) -> bool:
-    if isinstance(value, np.generic | Variable | type):
-        return False
-    return any(hasattr(value, name) for name in ("__array__", "__array_interface__", "__dlpack__"))
-
-
-def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
-    """The same nest of tuples, lists and dicts, with each leaf changed."""
-    if isinstance(value, dict):
-        changed = value.copy()
-        changed.update((key, _mapped(each, change)) for key, each in value.items())
-        return changed
-    if not isinstance(value, _CONTAINERS) or type(value) is _Returned:
-        return change(value)
-    items = [_mapped(each, change) for each in value]
-    return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-
-
 def _result(storages: dict[Source, Any], tensors: list[Tensor], value: Any) -> Any:
     if type(value) is not _Returned:
         return value.value if isinstance(value, Variable) else value
-    source, layout, index, batch = value
+    source, layout, index, batch = value.source, value.layout, value.argument, value.batch
     if batch is not None:
         return batch[0](storages[source] if index is None else tensors[index].storage, batch[1])
     if index is None:

@@ -39,7 +39,8 @@ class Source:
     line: str = ""
     released: bool = False
     needs_offset: bool = False  # the function has looked past this argument, at its Storage
-    uploaded: bool = False  # the caller gave a host array, which no command here can change
+    on_host: bool = False  # it would be a host array, if the function were not recorded
+    callers: bool = False  # and the caller's own, which no command here can change
     inside: tuple[Source, int] | None = None  # another that holds its bytes, and their offset
     uses: list[tuple[int, Layout, int]] = field(default_factory=list)  # step, layout and intent
 
@@ -79,7 +80,7 @@ class Placeholder(Storage):
 
     @property
     def stands_for_array(self) -> bool:
-        return self.source.uploaded
+        return self.source.on_host
 
     def release(self) -> None:
         if self.source.kind == ARGUMENT:
@@ -106,6 +107,13 @@ class _Argument(Tensor):
     def storage_index(self, coord: Any) -> Any:
         self.storage.source.needs_offset = True
         return self.layout.storage_index(coord)
+
+    def copy(self, scope: str | None = None) -> Tensor:
+        copied: Any = super().copy(scope)
+        if scope is not None or not self.storage.source.on_host:
+            return copied  # type: ignore[no-any-return]
+        copied.storage.source.on_host = True
+        return _BufferArgument(copied.storage, copied.layout)
 
 
 class _BufferArgument(_Argument, BufferView):
@@ -207,7 +215,7 @@ class Recording:
             command = command._replace(action=CALL, detail=upload)
         views = [View(self.source_of(view.storage), view.layout) for view in command.views]
         for view, intent in zip(views, command.intents, strict=True):
-            if intent & REPLACE and view.storage.uploaded:
+            if intent & REPLACE and view.storage.callers:
                 self.refuse("writing to a host array that was an argument")
         label = self.label or f"{calling_line()}: {command}"
         self.steps.append(Step(command._replace(views=views), label))

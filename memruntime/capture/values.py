@@ -47,15 +47,15 @@ class Samples:
 class Variable(Late):
     """Stands for a number while a function is recorded. It can only be passed to kernels."""
 
-    __slots__ = ("_name", "refusal")
+    __slots__ = ("name", "refusal")
 
     def __init__(self, name: str) -> None:
-        self._name = name
+        self.name = name
         self.refusal: CaptureError | None = None  # in case some code catches it
 
     def _error(self) -> CaptureError:
         return CaptureError(
-            f"{calling_line()}: {self._name!r} is a variable, which Python code cannot use, as it "
+            f"{calling_line()}: {self.name!r} is a variable, which Python code cannot use, as it "
             "does not run again; pass it as it is to a `program.name(...)` launch, or take it out "
             "of `variables`"
         )
@@ -70,7 +70,7 @@ class Variable(Late):
     __float__ = __index__
 
     def __repr__(self) -> str:
-        return f"<variable {self._name}>"
+        return f"<variable {self.name}>"
 
 
 _BINARY = "add sub mul truediv floordiv mod divmod pow lshift rshift and or xor matmul"

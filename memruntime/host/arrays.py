@@ -92,8 +92,10 @@ def span_of(array: Array) -> Array:
 
 
 def _from_python(data: Any, dtype: DType | None) -> Array:
-    if isinstance(data, (list, tuple)) and not (dtype and dtype.names) and _holds_arrays(data):
-        dtype = None
+    if isinstance(data, (list, tuple)):
+        in_flight.wait_for_values(data)
+        if not (dtype and dtype.names) and _holds_arrays(data):
+            dtype = None
     try:
         return np.asarray(data, dtype)
     except OverflowError as error:
@@ -110,7 +112,7 @@ def _holds_arrays(nested: Any) -> bool:
     if any(issubclass(kind, np.ndarray) for kind in kinds):
         for item in nested:
             if isinstance(item, np.ndarray):
-                as_source(item)  # refuses a masked one, and waits for one in flight
+                as_source(item)  # refuses a masked one
     if not all(issubclass(kind, _PYTHON_VALUES) for kind in kinds):
         return True
     has_lists = any(issubclass(kind, (list, tuple)) for kind in kinds)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
+import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from memruntime.layout.dtypes import Array
@@ -35,6 +36,7 @@ class Use:
 readers: Spans[Use] = Spans()
 writers: Spans[Use] = Spans()
 _lock = threading.RLock()
+_NUMBERS = {int, float}
 
 
 def conflicts(array: Array, write: bool) -> list[Use]:
@@ -44,6 +46,16 @@ def conflicts(array: Array, write: bool) -> list[Use]:
 
 def wait_for(array: Array, write: bool) -> None:
     wait_for_addresses(*byte_bounds(array), write)
+
+
+def wait_for_values(values: Sequence[Any]) -> None:
+    """Before reading Python values, among which may be arrays, or records that are views of one."""
+    if writers.classes and not set(map(type, values)) <= _NUMBERS:
+        for value in values:
+            if isinstance(value, (list, tuple)):
+                wait_for_values(value)
+            elif isinstance(value, (np.ndarray, np.void, memoryview)):
+                wait_for(np.asarray(value), write=False)
 
 
 def wait_for_addresses(start: int, stop: int, write: bool) -> None:

@@ -59,7 +59,7 @@ class Batch(Samples, Sequence[Tensor]):
     ) -> Batch:
         if not (isinstance(manager, MemoryManager) and isinstance(arrays, Iterable)):
             raise ArgumentTypeError("Batch.from_arrays takes a manager, and then a list of arrays")
-        sources = [as_source(array) for array in arrays]
+        sources = [each if isinstance(each, Tensor) else as_source(each) for each in arrays]
         layouts = [Layout(array.shape, array.dtype, scope, 0, normalized) for array in sources]
         return new_batch(manager.allocator(), layouts).copy_from(sources)
 

@@ -7,7 +7,6 @@ from collections.abc import Callable, Container
 from itertools import compress
 from typing import Any
 
-import numpy as np
 import pyopencl as cl
 
 from memruntime.device import driver
@@ -97,8 +96,8 @@ class Launcher:
                 others += ((parameter, None if isinstance(value, View) else value),)
         if others:
             intents, viewed = self._without(dict(others))
-        if in_flight.writers.classes:
-            _wait_for_arrays(args)
+        if in_flight.writers.classes:  # what is passed by value is read now
+            in_flight.wait_for_values(args)
         for index, pack in self._scalars:
             try:
                 numbers += index, pack(args[index])
@@ -186,13 +185,6 @@ class Launcher:
 
     def __repr__(self) -> str:
         return f"<kernel {self.name}>"
-
-
-def _wait_for_arrays(args: tuple[Any, ...]) -> None:
-    """One that is passed by value is read now."""
-    for value in args:
-        if isinstance(value, np.ndarray):
-            in_flight.wait_for(value, write=False)
 
 
 def _check_raw(parameter: Parameter, value: Any) -> None:

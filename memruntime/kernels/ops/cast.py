@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 from memruntime.device.device import Device
 from memruntime.device.kernels import Bound, enqueue, source_beside
 from memruntime.errors import ArgumentError, ArgumentTypeError, DTypeError
-from memruntime.host.arrays import as_source
+from memruntime.host import in_flight
 from memruntime.kernels.batch import Operand, Spec, layouts, samples
 from memruntime.kernels.context import KernelContext
 from memruntime.kernels.ops.launching import Function, Region, as_dense, c_type, is_dense_buffer
@@ -107,6 +107,7 @@ class Cast(Kernel):
 
 
 def _per_channel(value: Any) -> tuple[float, ...]:
+    in_flight.wait_for_values([value])
     array = (
         np.asarray(value)
         if not isinstance(value, (list, tuple)) or all(map(_is_flat, value))
@@ -116,7 +117,7 @@ def _per_channel(value: Any) -> tuple[float, ...]:
         raise ArgumentTypeError(
             f"cast: a scale or bias must be numbers, one or a row for the last axis, not {value!r}"
         )
-    numbers = tuple(as_source(array).astype(float).ravel().tolist())
+    numbers = tuple(array.astype(float).ravel().tolist())
     if not 1 <= len(numbers) <= _LANES:
         raise ArgumentError(f"cast: a scale or bias has 1 to 4 numbers, not {len(numbers)}")
     return numbers

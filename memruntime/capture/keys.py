@@ -1,0 +1,118 @@
+"""Which arguments share a recording: only those that no code could tell apart."""
+
+from __future__ import annotations
+
+import dataclasses
+import types
+import weakref
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import numpy as np
+
+from memruntime.capture.nests import CONTAINERS, check_only_items
+from memruntime.capture.values import Samples, Variable, constant_key
+from memruntime.errors import ArgumentError, CaptureError
+from memruntime.host import in_flight
+from memruntime.tensor import Tensor
+
+_NEVER_ARRAYS = (int, float, str, bytes, types.NoneType, np.generic, type, Variable)
+_ARRAY_METHODS = "__array__", "__array_interface__", "__dlpack__"
+
+
+class Method:
+    """The base of a captured function that is bound to an object."""
+
+    __func__: Any
+    __self__: object
+
+
+class Arguments:
+    """Those of one call. `tensors` has the tensors among them, and the uploads of host arrays.
+
+    `objects` has a reference to each that counts by its identity. A key holds only while they do.
+    """
+
+    __slots__ = ("_manager", "_runtime", "objects", "tensors")
+
+    def __init__(self, manager: Any, runtime: object) -> None:
+        self._manager, self._runtime = manager, runtime
+        self.tensors: list[Tensor] = []
+        self.objects: list[weakref.ref[Any]] = []
+
+    def key(self, value: Any) -> Hashable:
+        if isinstance(value, Tensor):
+            if value.storage.allocator.runtime is not self._runtime:
+                raise ArgumentError("an argument is of another manager; use manager.asarray on it")
+            self.tensors.append(value)
+            return value.layout.form
+        if isinstance(value, CONTAINERS):
+            kind: Any = type(value)
+            if kind not in CONTAINERS:
+                check_only_items(value)
+            if isinstance(value, dict):
+                return kind, *map(self._frozen, value), *map(self.key, value.values())
+            return kind, *map(self.key, value)
+        if isinstance(value, Samples):
+            return value.layout, self.key(value.as_bytes())
+        if is_array(value):
+            return "array", ..., self.key(self._manager.asarray(value))
+        return self._frozen(value)
+
+    def _frozen(self, value: Any) -> Hashable:
+        """For what the function gets as it is. Equal objects may hold different tensors."""
+        if type(value) is Variable:
+            return id(value), Variable
+        try:
+            return constant_key(value)
+        except TypeError:
+            kind: Any = type(value)
+        if isinstance(value, np.void):
+            in_flight.wait_for_values([value])
+            return kind, value.dtype, value.tobytes()
+        if (parts := _parts(value)) is not None:
+            return kind, *map(self._frozen, parts)
+        try:
+            hash(value)
+        except TypeError:
+            if not isinstance(value, np.ndarray):
+                raise CaptureError(
+                    f"a captured function cannot take this {kind.__name__}, as a change to it would "
+                    "go unseen; pass tensors, arrays and plain values, alone or in tuples, lists "
+                    "and dicts"
+                ) from None
+        if not kind.__weakrefoffset__:
+            return kind, value
+        # An object has one such reference at a time, and no other gets its id while it is kept.
+        self.objects.append(weakref.ref(value))
+        return id(self.objects[-1]), weakref.ref
+
+
+def is_array(value: Any) -> bool:
+    if isinstance(value, _NEVER_ARRAYS):
+        return False
+    for name in _ARRAY_METHODS:
+        if hasattr(value, name):
+            return True
+    try:
+        memoryview(value).release()
+    except TypeError:
+        return False
+    return True
+
+
+def _parts(value: Any) -> Iterable[Any] | None:
+    """All that there is to it, if it is of a kind that is often made anew for each call."""
+    if isinstance(value, (types.MethodType, Method)):
+        return value.__func__, value.__self__
+    if type(value) in (tuple, list, frozenset):
+        return value  # type: ignore[no-any-return]
+    if type(value) is dict:
+        return value.items()
+    if type(value) is slice:
+        return value.start, value.stop, value.step
+    options = getattr(type(value), "__dataclass_params__", None)
+    if options is None or not (options.frozen and options.eq):
+        return None
+    fields = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    return *fields, getattr(value, "__dict__", None)
