@@ -189,7 +189,7 @@ class MemoryManager:
                 return self._from_tensor(data, wanted, scope, normalized, name)
             data = as_source(data, wanted)
             if wanted is not None and device_dtype(data.dtype) != wanted:
-                data = _converted(data, wanted)
+                data = _converted(self._runtime, data, wanted)
         tensor = self.empty(data.shape, data.dtype, scope or GLOBAL, bool(normalized), name=name)
         copying.copy(tensor, data)
         return tensor
@@ -376,9 +376,11 @@ def _spill_cap(spill: Any) -> int | None:
     return parse_size(spill, available_memory(), "spill")
 
 
-def _converted(array: Array, dtype: DType) -> Array:
+def _converted(runtime: Runtime, array: Array, dtype: DType) -> Array:
+    converted = host_array(runtime, array.shape, dtype, pooled=False)
     try:
-        return array.astype(dtype)
+        np.copyto(converted, array, casting="unsafe")
+        return converted
     except (TypeError, ValueError) as error:
         raise DTypeError(f"cannot convert {array.dtype} to {dtype}: {error}") from error
 

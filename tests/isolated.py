@@ -31,15 +31,18 @@ MIB = 1 << 20
 ROUNDS = 3_000_000
 
 
-def run_alone(scenario, *arguments):
-    """Fails if the process crashes, hangs or reports an exception, at exit too."""
+def run_alone(scenario, *arguments, exact_frees=True):
+    """Fails if the process crashes, hangs or reports an exception, at exit too.
+
+    With `exact_frees`, glibc keeps nothing large that was freed, so that a small leak shows.
+    """
     search = [str(Path(mr.__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
     done = subprocess.run(
         [sys.executable, "-X", "faulthandler", __file__, scenario.__name__, *arguments],
         env={
             **os.environ,
             "PYTHONPATH": os.pathsep.join(filter(None, search)),
-            "MALLOC_MMAP_THRESHOLD_": "131072",  # or else glibc keeps what the driver has freed
+            **({"MALLOC_MMAP_THRESHOLD_": "131072"} if exact_frees else {}),
         },
         capture_output=True,
         text=True,
@@ -177,6 +180,20 @@ def grow_within_resident_memory(paths):
             assert size < MIB or highest() <= bound, (name, (highest() - before) / MIB)
 
 
+def change_sizes_within_resident_memory(paths):
+    manager, chance, live = mr.MemoryManager(paths=paths, limit=64 * MIB), random.Random(0), []
+    manager.zeros(MIB, "uint8").fill(1).numpy()
+    before = highest = resident()
+    for turn in range(300):
+        size = chance.randrange(MIB, 2 * MIB + 13 * MIB * turn // 300)
+        while sum(tensor.nbytes for tensor in live) + size > 56 * MIB:
+            live.pop(chance.randrange(len(live)))
+        live.append(manager.empty(size, "uint8").fill(1))
+        manager.finish()
+        highest = max(highest, resident())
+    assert highest - before < 96 * MIB, (highest - before) / MIB
+
+
 def keep_small_results():
     kept, queue = [], mr.MemoryManager().queue  # a context has host memory of its own
     for job in range(5):
@@ -190,16 +207,21 @@ def keep_small_results():
     assert resident() - before < 32 * MIB, (resident() - before) / MIB
 
 
-def download_with_a_full_host():
+def work_with_a_full_host(job):
     import resource
 
-    manager = mr.MemoryManager()
+    manager, other, wide = mr.MemoryManager(), mr.MemoryManager(), np.ones(64 * MIB, "uint16")
     tensor = manager.zeros(64 * MIB, "uint8")
     tensor.copy_from(np.ones(tensor.shape, "uint8"))  # the threads exist before the limit does
+    other.asarray(np.ones(4)).numpy()
     manager.empty(200 * MIB, "uint8")
     manager.finish()
     room = psutil.Process().memory_info().vms + 32 * MIB
     resource.setrlimit(resource.RLIMIT_AS, (room, resource.getrlimit(resource.RLIMIT_AS)[1]))
+    if job == "convert":
+        tensor = manager.asarray(wide, "uint8")[:9]
+    elif job == "other manager":
+        tensor = other.asarray(wide[: 32 * MIB])[:9]
     assert tensor.numpy().all()
 
 

@@ -269,3 +269,15 @@ def test_every_kernel_respects_a_small_work_group_limit(fresh, monkeypatch, path
         assert_same(mr.unpack(mr.pack(tensor[None], "NHWC", scope), 4, "NHWC").numpy(), data[None])
         assert (tensor[::2, ::3].fill(2).numpy() == 2).all()
     assert len(groups) > 4 and {name: n for name, n in groups.items() if n > 6} == {}
+
+
+def test_the_scope_of_out_is_the_default(each_manager):
+    data = np.arange(96, dtype="uint8").reshape(4, 6, 4)
+    source = each_manager.asarray(data)
+    texture = each_manager.empty(data.shape, "uint8", TEXTURE, normalized=True)
+    small = each_manager.empty((2, 3, 4), "float32", TEXTURE)
+    for turn in range(4):
+        assert_same(mr.cast(source, "uint8", bias=turn, out=texture).numpy(), data + turn)
+        assert_same(mr.resize(source, (2, 3), out=small).numpy(), mr.resize(source, (2, 3)).numpy())
+    with pytest.raises(mr.ArgumentError, match="gives scope global, and out has"):
+        mr.cast(source, "uint8", scope="global", out=texture)

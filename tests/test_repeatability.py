@@ -463,10 +463,18 @@ def test_writing_a_constants_id_is_refused(manager):
 
 
 @pytest.mark.parametrize(
-    "returned", [lambda x: x.reshape(2, 2), lambda x: [x], lambda x: mr.cast(x, "float32")]
+    "returned",
+    [
+        lambda x, outputs: x.reshape(2, 2),
+        lambda x, outputs: [x],
+        lambda x, outputs: {"y": x[::-1]},
+        lambda x, outputs: mr.cast(x, "float32"),
+        lambda x, outputs: np.ones(4),
+        lambda x, outputs: outputs.__setitem__(0, x),
+    ],
 )
 def test_a_run_that_returns_its_result_is_refused(runner, returned):
-    run = lambda self, context, outputs, inputs, *args: returned(inputs[0])  # noqa: E731
+    run = lambda self, context, outputs, inputs, *args: returned(inputs[0], outputs)  # noqa: E731
     with pytest.raises(mr.ArgumentError, match="none of its outputs"):
         runner(adding(None, run=run))()
 

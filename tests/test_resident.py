@@ -1,5 +1,6 @@
 """Memory that is held, as the operating system sees it, and the scratch that commands take."""
 
+import platform
 import sys
 
 import isolated
@@ -23,14 +24,22 @@ def test_released_memory_counts_until_it_is_gone(manager, paths):
     isolated.run_alone(isolated.grow_within_resident_memory, paths)
 
 
+@pytest.mark.parametrize("paths", ["", "plain"])
+def test_the_c_library_does_not_keep_released_slabs(manager, paths):
+    if not (manager.paths.shared_ranges and platform.libc_ver()[0] == "glibc"):
+        pytest.skip("the device's memory does not come from glibc")
+    isolated.run_alone(isolated.change_sizes_within_resident_memory, paths, exact_frees=False)
+
+
 def test_kept_results_hold_their_own_size():
     isolated.run_alone(isolated.keep_small_results)
 
 
-def test_a_full_host_gets_our_idle_memory(manager):
+@pytest.mark.parametrize("job", ["download", "convert", "other manager"])
+def test_a_full_host_gets_our_idle_memory(manager, job):
     if not (sys.platform == "linux" and manager.paths.shared_ranges):
         pytest.skip("an address-space limit bounds only memory that is the process's own")
-    isolated.run_alone(isolated.download_with_a_full_host)
+    isolated.run_alone(isolated.work_with_a_full_host, job)
 
 
 @pytest.mark.parametrize("paths", ["", "gpu", "plain"])
@@ -59,8 +68,6 @@ def shift_columns(manager, tensor, data):
 
 
 def cast_in_place(manager, tensor, data):
-    if tensor.scope == TEXTURE:  # cast writes buffers
-        return data
     mr.cast(tensor, "int32", scale=0, bias=3, out=tensor)
     return np.full_like(data, 3)
 
@@ -111,6 +118,18 @@ def test_scratch_is_bounded(fresh, paths, scope, channels):
         except mr.OutOfMemoryError as error:
             raise AssertionError(name) from error
         assert np.array_equal(tensor.numpy(), data), name
+
+
+@pytest.mark.parametrize("paths", ["", "gpu"])
+@pytest.mark.parametrize("spare", [2, 6])
+def test_scratch_leaves_room_for_the_padding_of_images(fresh, paths, spare):
+    manager = fresh(limit=(32 + spare) * MIB, paths=paths)
+    data = np.random.default_rng(0).integers(0, 99, (2048, 4096, 3), "uint8")
+    texture = manager.asarray(data, scope=TEXTURE)
+    for part in np.s_[:], np.s_[::2]:
+        mr.cast(texture[part], "uint8", bias=2, out=texture[part])
+        data[part] += 2
+    assert_same(texture.numpy(), data)
 
 
 @pytest.mark.parametrize("paths", ["", "gpu"])

@@ -86,6 +86,7 @@ def test_the_branch_that_is_compiled_decides(manager):
     [
         ("", "((global float *)p)[i] = 1"),
         ("", "global float *q = (global float *)&p[i]; *q = 1"),
+        ("", "union { global const float *a; global float *b; } u; u.a = p; u.b[i] = 1"),
         ("typedef global float *open;", "((open)p)[i] = 1"),
         ("#define OPEN(x) ((global float *)(x))\n", "OPEN(p)[i] = 1"),
         ("void set(global const float *q) { *(global float *)q = 1; }", "set(p + i)"),

@@ -33,6 +33,11 @@ class Budget:
         """With the bytes that linger."""
         return sum(pool.reserved for pool in self.pools)
 
+    @property
+    def spare(self) -> int:
+        """What the limit leaves beside the live blocks, and those whose free is not yet settled."""
+        return (self.limit or 0) - sum(pool.requested + pool.uncharged for pool in self.pools)
+
     def allows(self, size: int) -> bool:
         """Whether `size` more bytes fit, once the driver has back all that was released."""
         return self.limit is None or sum(pool.held for pool in self.pools) + size <= self.limit

@@ -63,7 +63,7 @@ class Pool:
     __slots__ = (
         *("__dict__", "__weakref__", "allocations", "alignment", "guard", "live", "lock"),
         *("max_slab", "peak_requested", "requested", "_busy", "_caching", "_damaged", "_pinned"),
-        *("_recent", "_refusal", "_returned", "_spares", "_splits"),
+        *("_recent", "_refusal", "_returned", "_spares", "_splits", "uncharged"),
     )
 
     def __init__(
@@ -85,6 +85,7 @@ class Pool:
         self.live: dict[Block, None] = {}
         self.stranded: list[Block] = []  # on the host, after a move that could not be finished
         self.requested = self.held = 0
+        self.uncharged = 0  # of the live bytes: scratch, mirrors and the padding of images
         self.peak_requested = self.peak_reserved = 0
         self.allocations = self.driver_allocations = self.moves = self.moved_bytes = 0
         self.on_move: Callable[[Block, int], object] | None = None  # also gets the reserved bytes
@@ -262,6 +263,8 @@ class Pool:
                 self.live[block] = None
             self.allocations += 1
             self.requested += charged
+            if key is not length:
+                self.uncharged += length - charged
             if self.requested > self.peak_requested:
                 self.peak_requested = self.requested
             return block
@@ -282,6 +285,7 @@ class Pool:
         self.live[block] = None
         self.allocations += 1
         self.requested += block.charged
+        self.uncharged += block.length - block.charged
         self.peak_requested = max(self.peak_requested, self.requested)
         return block
 
@@ -346,6 +350,8 @@ class Pool:
             except KeyError:  # another thread took the last one
                 continue
             self.requested -= block.charged
+            if block.length is not block.charged:
+                self.uncharged -= block.length - block.charged
             if keep_spares and block.size <= _LARGEST_SPARE and block.slab in self._splits:
                 self._spares[block.size].append(block)
                 continue
@@ -480,6 +486,7 @@ class Pool:
             if slab not in in_use:
                 self.backing.release(self.slabs.pop(address))
         self.requested = sum(block.charged for block in list(self.live))
+        self.uncharged = sum(block.length - block.charged for block in list(self.live))
         self.held = sum(slab.size for slab in list(self.slabs.values()))
         self.peak_requested = max(self.peak_requested, self.requested)
         self.peak_reserved = max(self.peak_reserved, self.reserved)
@@ -489,6 +496,8 @@ class Pool:
         placed = [block for block in blocks if block.slab.address]
         holds = {
             "requested bytes do not add up": self.requested == sum(b.charged for b in blocks),
+            "uncharged bytes do not add up": self.uncharged
+            == sum(b.length - b.charged for b in blocks),
             "reserved bytes do not add up": self.held
             == sum(slab.size for slab in list(self.slabs.values())),
             "a peak is below the present": self.peak_requested >= self.requested

@@ -35,15 +35,15 @@ class Memory:
             self.context, queue.device
         )  # never behind the caller's work
         # Drivers allocate lazily. This flag makes a CPU's fail at once, and a first use a GPU's.
-        self._on_host = is_cpu(queue.device)
-        self._flags = cl.mem_flags.READ_WRITE | self._on_host * cl.mem_flags.ALLOC_HOST_PTR
+        self.on_host = is_cpu(queue.device)
+        self._flags = cl.mem_flags.READ_WRITE | self.on_host * cl.mem_flags.ALLOC_HOST_PTR
 
     def create(self, size: int, image: Hashable | None) -> DeviceSlab:
         """A first write commits it. Migration would too, but crashes NVIDIA among threads."""
         try:
             if isinstance(image, ImageShape):
                 handle, rank = create_image(self.context, self._flags, image), len(image.extent)
-                if not self._on_host:
+                if not self.on_host:
                     texel = bytes(_WIDEST_TEXEL)
                     driver.write_image(self.own_queue, handle, (0,) * rank, (1,) * rank, texel)
                 return ImageSlab(image, handle)
@@ -51,7 +51,7 @@ class Memory:
                 return self._shared(size)
             flags = self._flags | self.paths.mapped_buffers * cl.mem_flags.ALLOC_HOST_PTR
             buffer = driver.create_buffer(self.context, flags, size)
-            if not self._on_host:
+            if not self.on_host:
                 driver.write_buffer(self.own_queue, buffer, bytes(1), 0)
             return BufferSlab(self, size, buffer)
         except cl.Error as error:

@@ -5,9 +5,13 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from operator import is_
 from typing import Any, ClassVar
 
+import numpy as np
+
 from memruntime.allocator import Allocator
+from memruntime.capture.nests import contents
 from memruntime.errors import ArgumentError, ArgumentTypeError, DTypeError, Error
 from memruntime.kernels import direct, purity
 from memruntime.kernels.batch import Batch, Operand, Spec, allocate, layouts
@@ -118,12 +122,18 @@ def run_checked(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
 ) -> None:
-    returned: Any = kernel.run(context, outputs[:], inputs[:], *args, **kwargs)
-    for each in () if returned is None else as_list(returned):
-        if isinstance(each, Tensor | Batch) and not any(each.storage is o.storage for o in outputs):
+    given = outputs[:]
+    returned: Any = kernel.run(context, given, inputs[:], *args, **kwargs)
+    if returned is None and all(map(is_, given, outputs)):
+        return
+    for each in contents([given, returned]):
+        is_other = isinstance(each, Tensor | Batch) and all(
+            each.storage is not output.storage for output in outputs
+        )
+        if is_other or isinstance(each, np.ndarray):
             raise ArgumentError(
-                f"{kernel}.run returned a tensor that is none of its outputs, which it must fill; "
-                "use outputs[0].copy_from(...)"
+                f"{kernel}.run returned an array or a tensor, or put one in `outputs`, that is none "
+                "of its outputs, which it must fill; use outputs[0].copy_from(...)"
             )
 
 
@@ -131,7 +141,11 @@ def _call(kernel: Kernel, inputs: list[Any], out: Any, args: Any, kwargs: Any) -
     given = None if out is None else as_list(out)
     allocator = _common_allocator(kernel, inputs, given)
     context = KernelContext(allocator)
-    needs = requirements_of(kernel, context, [each.layout for each in inputs], args, kwargs)
+    specs = [each.layout for each in inputs]
+    needs = requirements_of(kernel, context, specs, args, kwargs)
+    if given and (implied := _implied_by(given[0], needs, kernel, len(args), kwargs)):
+        kwargs = kwargs | implied
+        needs = requirements_of(kernel, context, specs, args, kwargs)
     if given is None:
         given = outputs = [allocate(allocator, spec) for spec in needs.outputs]
     else:
@@ -153,6 +167,21 @@ def _call(kernel: Kernel, inputs: list[Any], out: Any, args: Any, kwargs: Any) -
         if wanted is not written:
             wanted.copy_from(written)
     return given[0] if len(given) == 1 else tuple(given)
+
+
+def _implied_by(
+    out: Operand, needs: Requirements, kernel: Kernel, positional: int, named: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The arguments that the caller has left out, and without which `out` would not suit."""
+    return {
+        name: getattr(found, name)
+        for spec in needs.outputs[:1]
+        for found, wanted in zip(layouts(out.layout)[:1], layouts(spec), strict=False)
+        for name in ("scope", "normalized")
+        if getattr(found, name) != getattr(wanted, name)
+        and named.keys().isdisjoint((name, "scope"))
+        and name in list(inspect.signature(kernel.setup).parameters)[2 + positional :]
+    }
 
 
 def _is_apart(out: Any, layout: Layout, inputs: list[Tensor]) -> bool:

@@ -270,6 +270,7 @@ def _features_of(word: str) -> int:
     return (
         _GROUPS * bool(_GROUP_WORD.search(word))
         | _GRID * bool(_GRID_WORD.search(word))
+        | _CASTS * (word == "union")
         | _LOCALS * (word in ("local", "__local"))
     )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable
 from typing import Any
 
@@ -11,8 +12,11 @@ from memruntime.allocators.blocks import Slab
 from memruntime.device import driver
 from memruntime.device.slabs import HostSlab
 from memruntime.errors import OutOfMemoryError
+from memruntime.host.limits import return_freed_memory
 from memruntime.layout.dtypes import BYTE
 from memruntime.storage.runtime import Runtime
+
+_FREED_KEPT, _FREED_SHARE = 2 << 20, 32  # at least this, or this share of the pools
 
 
 class DeviceBacking:
@@ -21,18 +25,28 @@ class DeviceBacking:
         self._device = runtime.device
         self._releases = runtime.device.memory.releases
         self._account = object()
+        self._freed: Counter[int] = (
+            Counter()
+        )  # the sizes of slabs that the C library may still hold
+        self._freed_bytes = 0
 
     @property
     def lingering(self) -> int:
         return self._releases.lingering.get(self._account, 0)
 
     def create(self, size: int, image: Hashable | None) -> Slab:
+        if self._freed[size]:
+            self._count_freed(size, -1)
+        elif self._freed_bytes:
+            self._return_freed()
         return self._device.memory.create(size, image)
 
     def release(self, slab: Any) -> None:
         if slab.after != [] and not self._runtime.drained:  # first, in case of an interrupt
             self._releases.hold(slab.host, self._account, slab.size)
         slab.discard()
+        if self._device.memory.on_host:
+            self._count_freed(slab.size, 1)
 
     @driver.translated
     def collect(self, wait: bool) -> None:
@@ -67,6 +81,18 @@ class DeviceBacking:
         stand_in = HostSlab(data)
         stand_in.size = block.size
         return stand_in
+
+    def _count_freed(self, size: int, count: int) -> None:
+        self._freed[size] += count
+        self._freed_bytes += size * count
+
+    def _return_freed(self) -> None:
+        """Before growing by a size that the C library is not known to have at hand."""
+        kept = max(_FREED_KEPT, self._runtime.budget.reserved // _FREED_SHARE)
+        if self._freed_bytes - self.lingering > kept:
+            return_freed_memory()
+            self._freed.clear()
+            self._freed_bytes = self.lingering
 
     def _extent(self, block: Any) -> int:
         return int(block.size if self._runtime.debug else block.length)

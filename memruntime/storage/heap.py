@@ -29,7 +29,8 @@ if TYPE_CHECKING:
 POOLS: dict[str, type[Pool]] = {"pooled": PooledPool, "naive": Pool}
 
 _REQUESTS_KEPT = 4096
-_LEAST_SCRATCH = 4096
+_LEAST_SCRATCH, _SCRATCH_WHEN_FULL = 4096, 512 << 10
+_SCRATCHES = 3  # that a command may hold at once
 _GPU_SCRATCH_CHUNKS = 16
 
 
@@ -129,10 +130,10 @@ class Heap:
         budget = self.runtime.budget
         if budget.limit is None:
             return self.most_scratch
-        spare = budget.limit - sum(pool.requested for pool in budget.pools)
-        return min(
-            self.most_scratch, max(spare // 3, min(self.most_scratch, budget.limit // 64), 1)
-        )
+        for pool in budget.pools if budget.spare < _SCRATCHES * self.most_scratch else ():
+            pool.settle()
+        least = min(budget.limit // 64, _SCRATCH_WHEN_FULL)  # which spilling or pruning can free
+        return min(self.most_scratch, max(budget.spare // _SCRATCHES, least, 1))
 
     def sync(self, target: Any, source: Any, start: int, stop: int) -> None:
         """Copy bytes between two replicas."""

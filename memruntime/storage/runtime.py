@@ -20,6 +20,7 @@ from memruntime.allocators.budget import Budget
 from memruntime.device import driver
 from memruntime.device.device import Device
 from memruntime.host import forking
+from memruntime.host.limits import return_freed_memory
 from memruntime.layout.layout import Layout
 from memruntime.layout.overlap import share_bytes
 from memruntime.locking import locked
@@ -321,6 +322,7 @@ class Runtime:
                 pool.close(_CLOSED)
             for host in self.host_pools():
                 host.close()
+            return_freed_memory()
 
     def host_pools(self) -> list[HostPool]:
         return [self.host] if self.spill is None else [self.host, self.spill.pool]

@@ -23,7 +23,7 @@ _HOLDERS_SHOWN = 5
 def rescue(runtime: Runtime, retry: Callable[[], Block], nbytes: int) -> Block:
     """Free memory by ever costlier means, and retry after each. Raises with the numbers."""
     cause, limit = "", runtime.budget.limit
-    steps = [_drop_caches, _collect_garbage]
+    steps = [_drop_caches, _collect_garbage, _drop_others_caches]
     if runtime.spill is not None and nbytes <= (nbytes if limit is None else limit):
         steps = [_spill, *steps, _spill]
     for step in steps:
@@ -73,10 +73,9 @@ def host_array(runtime: Runtime, shape: tuple[int, ...], dtype: DType, pooled: b
         return np.empty(shape, dtype)
     except MemoryError:
         pass
-    for each in runtimes():
-        # Another manager is skipped if it is busy: no lock is waited for while one is held.
-        if not each.device.refusal:
-            (locked if each is runtime else if_free)(each.lock, _drop_caches, each, 0)
+    if not runtime.device.refusal:
+        locked(runtime.lock, _drop_caches, runtime, 0)
+    _drop_others_caches(runtime, 0)
     return np.empty(shape, dtype)
 
 
@@ -113,6 +112,14 @@ def _drop_caches(runtime: Runtime, nbytes: int) -> bool:
     for host in runtime.host_pools():
         host.trim()
     runtime.unrecorded(runtime.drain)  # a driver frees memory only after the commands that use it
+    return False
+
+
+def _drop_others_caches(runtime: Runtime, nbytes: int) -> bool:
+    """Unless the limit is what is short. A manager that is busy is skipped, and never waited for."""
+    for each in runtimes() if runtime.budget.allows(nbytes) else ():
+        if each is not runtime and not each.device.refusal:
+            if_free(each.lock, _drop_caches, each, 0)
     return False
 
 
