@@ -94,6 +94,41 @@ def test_another_queue_comes_after_the_blocks_earlier_user(fresh):
     assert not array.get().any()
 
 
+@pytest.mark.parametrize("paths", ["", "gpu"])
+@pytest.mark.parametrize(
+    "operation",
+    [
+        lambda array, queue: array.copy(queue=queue),
+        lambda array, queue: array.astype("float32", queue=queue),
+        lambda array, queue: cl.array.max(array, queue=queue),
+    ],
+    ids=["copy", "elementwise", "reduction"],
+)
+def test_an_operand_that_goes_while_another_queue_reads_it(fresh, paths, operation):
+    manager = fresh(paths=paths)
+    queue, array = cl.CommandQueue(manager.context), made_on(manager, manager.queue).fill(1)
+    array = array.with_queue(None)  # or else pyopencl refuses some operations on another
+    operation(array, queue).get(queue)  # builds the kernel
+    start_slowly(queue, made := cl.Buffer(manager.context, 1, 4000), 20_000_000)
+    result = operation(array, queue)
+    del array, made
+    later = [made_on(manager, manager.queue).fill(50) for _ in range(4)]
+    assert (result.get(queue) == 1).all() and (later[0].get() == 50).all()
+
+
+@pytest.mark.parametrize("paths", ["", "gpu"])
+@pytest.mark.parametrize("write", ["fill", "set"])
+def test_a_queue_given_for_one_operation_comes_after_the_earlier_user(fresh, paths, write):
+    manager = fresh(paths=paths)
+    queue, earlier = cl.CommandQueue(manager.context), made_on(manager, manager.queue).fill(0)
+    start_slowly(manager.queue, earlier.data, 20_000_000)
+    del earlier
+    array = made_on(manager, manager.queue).with_queue(None)
+    getattr(array, write)(0 if write == "fill" else np.zeros(1000, "uint32"), queue=queue)
+    queue.finish()
+    assert not array.get(manager.queue).any()
+
+
 @pytest.mark.parametrize(
     "cut",
     [

@@ -13,7 +13,7 @@ from memruntime.allocators.blocks import FIXED, WHOLE, Request
 from memruntime.device import driver
 from memruntime.device.device import join_queues, own_reference
 from memruntime.errors import ArgumentError, ExportError
-from memruntime.interop import hooks
+from memruntime.interop import array_queues, hooks
 from memruntime.interop.exposure import StandIn, expose
 from memruntime.interop.leases import Lease, release_unmapped, still_mapped
 from memruntime.layout.dtypes import BYTE
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 
 def new_buffer(heap: Heap, nbytes: int) -> Any:
     """For pyopencl's `allocator=`. Where sub-buffers have faults, the caller must get none."""
+    array_queues.watch()
     if still_mapped:
         release_unmapped()
     runtime, key = heap.runtime, _request(nbytes, heap.device.memory.sub_buffers.may_be_lent)
@@ -53,7 +54,6 @@ def new_buffer(heap: Heap, nbytes: int) -> Any:
 @functools.lru_cache(maxsize=1024)
 def _request(nbytes: int, as_part: bool) -> Request:
     hooks.hook_buffers()
-    hooks.hook_arrays()
     return Request(nbytes, nbytes, None, FIXED if as_part else WHOLE)
 
 
@@ -115,7 +115,7 @@ def raw_handle(view: View, queue: cl.CommandQueue | None) -> Iterator[Any]:
 
 
 def to_pyopencl(view: View) -> pyopencl.array.Array:
-    hooks.hook_arrays()
+    array_queues.watch()
     layout, heap = view.layout, view.storage.allocator
     view.storage.check_usable()
 

@@ -17,8 +17,6 @@ from memruntime.interop.leases import Lease
 from memruntime.interop.patches import Patches
 from memruntime.locking import locked
 
-_QUEUE = cl.event_info.COMMAND_QUEUE
-
 
 @functools.cache
 def hook_buffers() -> None:
@@ -68,47 +66,6 @@ def _cutting(inner: Any) -> Any:
         return _part(self, origin, size)
 
     return sub_region
-
-
-@functools.cache
-def hook_arrays() -> None:
-    """Tells a buffer's lease of each queue that an array over it is made on, or moved to."""
-    import pyopencl.array
-
-    array: Any = pyopencl.array.Array
-    array.queue, array.base_data = _ObservedQueue(), _ObservedData()
-    Patches().wrap(array, "add_event", _adding_event)
-
-
-def _adding_event(inner: Any) -> Any:
-    def add_event(self: Any, evt: Any) -> None:
-        inner(self, evt)
-        lease = getattr(self.base_data, "memruntime_lease", None)
-        if lease is not None and not isinstance(evt, cl.UserEvent):
-            lease.use_on(evt.get_info(_QUEUE))
-
-    return add_event
-
-
-class _ObservedQueue:
-    """With no `__get__`, reading the attribute costs what it did."""
-
-    def __set__(self, array: Any, queue: Any) -> None:
-        attributes = array.__dict__
-        attributes["queue"] = queue
-        if "base_data" in attributes:
-            array.base_data = attributes["base_data"]
-
-
-class _ObservedData:
-    def __set__(self, array: Any, data: Any) -> None:
-        attributes = array.__dict__
-        attributes["base_data"] = data
-        lease = getattr(data, "memruntime_lease", None)
-        if lease is not None:
-            queue = attributes.get("queue")
-            if queue is not None and queue is not lease.storage.allocator.device.public_queue:
-                lease.use_on(queue)
 
 
 def _part(whole: Any, start: int, nbytes: int) -> Any:

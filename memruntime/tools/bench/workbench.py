@@ -15,6 +15,7 @@ import numpy as np
 from memruntime.allocators.traces import Trace
 from memruntime.device.discovery import is_cpu
 from memruntime.device.paths import choose_paths
+from memruntime.interop import array_queues
 from memruntime.launch.program import Program
 from memruntime.layout.dtypes import BYTE, Array
 from memruntime.layout.strides import Shape
@@ -122,6 +123,7 @@ class Workbench:
         """Return what the last row held, so that the next starts from empty pools."""
         self.row_end.close()
         gc.collect()
+        array_queues.unwatch()
         self.manager.allocator().trim()
         self.plain.pool.free_held()
         for peer in self.peers:
