@@ -133,6 +133,10 @@ def model_within_resident_memory():
     manager = mr.MemoryManager(limit=limit)
 
     def watch():
+        for _ in range(20):  # Intel's threads free a moment after the queue has finished
+            if resident() - before < limit + 4 * MIB:
+                break
+            time.sleep(0.05)
         peak[0] = max(peak[0], resident())
 
     model.run(manager, model.FEW_FORMATS, 500)  # builds the kernels
