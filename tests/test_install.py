@@ -316,6 +316,13 @@ def test_buffers_move_the_same_bytes(queue, fast):
     assert len(fast) >= 5
 
 
+@pytest.mark.parametrize("integer", [np.int64, np.int32])
+def test_a_shape_may_hold_numpy_integers(queue, fast, integer):
+    array = cla.empty(queue, (integer(300), integer(301)), "u1")
+    array.set(noise(300, 301))
+    np.testing.assert_array_equal(array.get(), noise(300, 301), strict=True)
+
+
 def test_a_result_is_reused_and_needs_no_staging(queue, monkeypatch):
     monkeypatch.setenv("MEMRUNTIME_PATHS", "gpu,eager")
     with mr.install():

@@ -25,7 +25,8 @@ class Results:
         self._idle: dict[int, int] = {}  # sizes, by the `id` of the pages
 
     def take(self, shape: tuple[int, ...], dtype: Any) -> Array:
-        array = host_array(self._runtime, shape, dtype, True)
+        """pyopencl keeps a shape as it was given, so it may hold NumPy's integers."""
+        array = host_array(self._runtime, tuple(map(int, shape)), dtype, True)
         pages: object = array.base
         if isinstance(pages, mmap.mmap):
             self._sizes.append(len(pages))
