@@ -429,10 +429,10 @@ def test_a_watcher_sees_the_program_as_it_is_written(queue, fast):
     seen = []
 
     class Books(watching.Observer):
-        def created(self, memory):
-            seen.append(memory[:2])
+        def created(self, kind, nbytes, context, pool):
+            seen.append((kind, nbytes))
 
-        def moved(self, queue, direction, nbytes):
+        def moved(self, context, direction, nbytes):
             seen.append((direction, nbytes))
 
     undo = watching.watch(Books())

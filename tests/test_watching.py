@@ -10,7 +10,7 @@ from pyopencl import Buffer, enqueue_copy
 
 import memruntime as mr
 from memruntime.dropin.installation import install  # before any watch, as in `stats --run`
-from memruntime.dropin.watching import Observer, watch
+from memruntime.dropin.watching import Ending, Observer, watch
 
 RW = cl.mem_flags.READ_WRITE
 FLOATS = cl.ImageFormat(cl.channel_order.RGBA, cl.channel_type.FLOAT)
@@ -20,11 +20,11 @@ class Books(Observer):
     def __init__(self):
         self.live, self.moves = [], []
 
-    def created(self, memory):
-        self.live.append(memory[:2])
-        return lambda: self.live.remove(memory[:2])
+    def created(self, kind, nbytes, context, pool):
+        self.live.append((kind, nbytes))
+        return Ending(lambda: self.live.remove((kind, nbytes)))
 
-    def moved(self, queue, direction, nbytes):
+    def moved(self, context, direction, nbytes):
         self.moves.append((direction, nbytes))
 
 
@@ -73,6 +73,15 @@ def test_a_part_keeps_its_buffer_on_the_books(queue, books):
     del whole
     assert books.live == [("buffer", 8192)]
     del part
+    assert books.live == []
+
+
+def test_an_image_that_is_refused_does_not_keep_its_buffer(queue, books):
+    descriptor = cl.ImageDescriptor()
+    descriptor.image_type, descriptor.shape = cl.mem_object_type.IMAGE1D_BUFFER, (4,)
+    descriptor.buffer = Buffer(queue.context, RW, 64)
+    with pytest.raises(TypeError):
+        cl.Image(queue.context, RW, None, desc=descriptor)
     assert books.live == []
 
 

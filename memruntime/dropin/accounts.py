@@ -39,6 +39,26 @@ class Cache(Protocol):
         """Give some idle memory back to the driver. False if there is none."""
 
 
+class Charge:
+    """Counts as live for as long as it lives."""
+
+    __slots__ = ("account", "image_bytes", "nbytes")
+
+    account: Account
+    image_bytes: int
+    nbytes: int
+
+    def __del__(self) -> None:
+        try:
+            account = self.account
+        except AttributeError:  # it was refused
+            return
+        account.reserved -= self.nbytes
+        account.requested -= self.nbytes
+        account.images -= self.image_bytes
+        account.live -= 1
+
+
 class Account:
     def __init__(self, device: cl.Device, limit: int | None) -> None:
         self.device = device
@@ -73,11 +93,14 @@ class Account:
         if self.reserved > self.peak_reserved:
             self.peak_reserved = self.reserved
 
-    def refund(self, nbytes: int, image_bytes: int) -> None:
-        self.reserved -= nbytes
-        self.requested -= nbytes
-        self.images -= image_bytes
-        self.live -= 1
+    def hold(self, nbytes: int, image_bytes: int = 0) -> Charge:
+        """For memory that no cache keeps."""
+        held = Charge()
+        held.nbytes, held.image_bytes = nbytes, image_bytes
+        self.charge(nbytes)
+        self.images += image_bytes
+        held.account = self
+        return held
 
     def join(self, cache: Cache) -> None:
         self.caches.append(weakref.ref(cache, self.caches.remove))

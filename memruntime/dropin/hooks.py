@@ -140,8 +140,9 @@ def _pooled_array(installed: Installed, inner: Any) -> Any:
         if pool is not None:
             self.allocator = None
             if len(observers) > 1 and self.nbytes:
-                memory = watching.Memory(watching.BUFFER, self.nbytes, pool.context, pool.books)
-                watching.announce(self.base_data, memory, but=installed.observer)
+                others = [each for each in observers if each is not installed.observer]
+                memory = watching.BUFFER, self.nbytes, pool.context, pool.books
+                watching.announce(self.base_data, *memory, told=others)
 
     return init
 

@@ -18,7 +18,7 @@ from memruntime.allocators.stats import Stats
 from memruntime.device import embedded
 from memruntime.device.device import own_reference
 from memruntime.dropin import hooks, transfers, watching
-from memruntime.dropin.accounts import Account, retry_with_room
+from memruntime.dropin.accounts import Account, Charge, retry_with_room
 from memruntime.dropin.pool import Pool
 from memruntime.dropin.queues import Queue, Queues, unfinished
 from memruntime.dropin.transfers import Link
@@ -147,17 +147,12 @@ class _Installed(watching.Observer):
             if account.limit is not None:
                 account.shrink(account.limit)
 
-    def created(self, memory: watching.Memory) -> Callable[[], object] | None:
-        kind, nbytes, context, _ = memory
-        pool = getattr(context, "memruntime_pool", None) or self.pool(context)
-        if pool is None:
+    def created(self, kind: str, nbytes: int, context: cl.Context, pool: Any) -> Charge | None:
+        # By address, since the driver gives a new object each time it is asked for a context.
+        ours = self._first_pools.get(context.int_ptr) or self.pool(context)
+        if ours is None:
             return None
-        account = pool.account
-        account.charge(nbytes)
-        if kind != watching.IMAGE:
-            return lambda: account.refund(nbytes, 0)
-        account.images += nbytes
-        return lambda: account.refund(nbytes, nbytes)
+        return ours.account.hold(nbytes, nbytes if kind == watching.IMAGE else 0)
 
     def refused(self, error: cl.Error, retry: Callable[[], Any]) -> Any:
         if not self.active:

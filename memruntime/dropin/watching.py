@@ -2,12 +2,12 @@
 
 `undo = watch(observer)` tells the observer, in the program's own thread and call stack, of
 
-- `created(memory)`: each buffer, image and SVM block, and each block from a pyopencl pool.
-  It may return a function, which is called once, at `release()` or when the object and all parts
-  and images made over it have died. That can be in any thread, inside any code. If `created`
-  raises, the program gets that error in place of the object.
-- `moved(queue, direction, nbytes)`: each `enqueue_copy`, so each `set`, `get` and `to_device` too,
-  and each creation with `COPY_HOST_PTR`, for which `queue` is the `Memory`.
+- `created(kind, nbytes, context, pool)`: each buffer, image and SVM block, and each block from a
+  pyopencl pool. What it returns is kept until `release()`, or until the object and all parts and
+  images made over it have died. That can be in any thread, inside any code. If `created` raises,
+  the program gets that error in place of the object.
+- `moved(context, direction, nbytes)`: each `enqueue_copy`, so each `set`, `get` and `to_device`
+  too, and each creation with `COPY_HOST_PTR`.
 
 What memruntime allocates and moves for itself is left out, since its allocators count that.
 """
@@ -15,10 +15,10 @@ What memruntime allocates and moves for itself is left out, since its allocators
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyopencl as cl
 import pyopencl.tools
@@ -32,7 +32,8 @@ _driver: Any = cl._cl
 _COPY_HOST_PTR = int(cl.mem_flags.COPY_HOST_PTR)
 _CONTEXT, _SIZE = cl.mem_info.CONTEXT, cl.mem_info.SIZE
 _KEEPERS = ("memruntime_life", "memruntime_whole", "memruntime_loan")
-_info: Any = cl.MemoryObjectHolder.get_info
+_Holder = cl.MemoryObjectHolder
+_info: Any = _Holder.get_info
 _WIDTH, _HEIGHT, _DEPTH = cl.image_info.WIDTH, cl.image_info.HEIGHT, cl.image_info.DEPTH
 _LAYERS, _TEXEL = cl.image_info.ARRAY_SIZE, cl.image_info.ELEMENT_SIZE
 _OWN_MODULES = tuple(
@@ -40,21 +41,17 @@ _OWN_MODULES = tuple(
     for name in ("device.", "storage.", "transfer.", "launch.", "dropin.transfers")
 )
 _HOOKS = "memruntime.dropin.hooks"
-_new: Any = tuple.__new__  # a NamedTuple's own constructor takes as long as a small allocation
-
-
-class Memory(NamedTuple):
-    kind: str
-    nbytes: int
-    context: cl.Context  # OpenCL ties memory to a context, and not to one of its devices
-    pool: Any = None  # that it is from: pyopencl's, or the books of `install()`'s
 
 
 class Observer:
-    def created(self, memory: Memory) -> Callable[[], object] | None:
+    def created(self, kind: str, nbytes: int, context: cl.Context, pool: Any) -> object:
+        """OpenCL ties memory to a context, and not to one of its devices.
+
+        `pool` is the one that it is from, if any: pyopencl's, or the books of `install()`'s.
+        """
         return None
 
-    def moved(self, queue: cl.CommandQueue | Memory, direction: str, nbytes: int) -> None:
+    def moved(self, context: cl.Context, direction: str, nbytes: int) -> None:
         pass
 
     def refused(self, error: cl.Error, retry: Callable[[], Any]) -> Any:
@@ -65,12 +62,9 @@ class Observer:
 _observers: list[Observer] = []
 _movers: list[Observer] = []  # those that want to know of transfers
 _allocations, _transfers = Patches(), Patches()
-_svm_contexts: dict[
-    int, int
-] = {}  # addresses. Allocators and pools take no attribute or weak reference
-
-
-_over: dict[int, list[Any]] = {}  # the keepers of each image descriptor's buffer, by address
+# Allocators, pools and descriptors take no attribute or weak reference, so these go by `id`.
+_svm_contexts: dict[int, int] = {}  # addresses
+_over: dict[int, list[Any]] = {}  # the keepers of each image descriptor's buffer
 
 
 def watch(observer: Observer) -> Callable[[], None]:
@@ -93,21 +87,23 @@ def watch(observer: Observer) -> Callable[[], None]:
     return undo
 
 
-class _Life(list[Callable[[], object]]):
-    """Hung on an object, since pyopencl's take no weak reference."""
+class Ending:
+    """For `created` to return: it calls a function when the memory has gone."""
 
-    __slots__ = ()
+    __slots__ = ("ended",)
+
+    def __init__(self, ended: Callable[[], object]) -> None:
+        self.ended = ended
 
     def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
-        if not is_finalizing():
-            for ended in self:
-                ended()
+        if not is_finalizing() and (ended := getattr(self, "ended", None)):  # unless interrupted
+            ended()
 
 
-def _is_ours(get_frame: Any = sys._getframe) -> bool:
-    """Whether memruntime made the call that a wrapper is handling."""
+def _is_ours(depth: int = 2, get_frame: Any = sys._getframe) -> bool:
+    """Whether memruntime made the call that a wrapper is handling, at `depth` or beyond."""
     try:
-        frame = get_frame(2)
+        frame = get_frame(depth)
     except ValueError:  # called from C, on a thread with no Python below
         return False
     while frame is not None:
@@ -129,15 +125,22 @@ class _Verdicts(dict[Any, bool | None]):
 _verdicts = _Verdicts()
 
 
-def announce(made: Any, memory: Memory, flags: int = 0, but: Observer | None = None) -> None:
-    life = _Life()
-    for observer in _observers:
-        if observer is not but and (ended := observer.created(memory)) is not None:
-            life.append(ended)
-    made.memruntime_life = life
+def announce(
+    made: Any,
+    kind: str,
+    nbytes: int,
+    context: cl.Context,
+    pool: Any = None,
+    flags: int = 0,
+    told: Iterable[Observer] = _observers,
+) -> None:
+    life = []
+    for observer in told:  # a comprehension is a call of its own before Python 3.12
+        life.append(observer.created(kind, nbytes, context, pool))
+    made.memruntime_life = life  # pyopencl's objects take no weak reference
     if _movers and flags & _COPY_HOST_PTR:
         for observer in _movers:
-            observer.moved(memory, UPLOAD, memory.nbytes)
+            observer.moved(context, UPLOAD, nbytes)
 
 
 def observers() -> list[Observer]:
@@ -186,7 +189,7 @@ def _buffer_init(inner: Any) -> Any:
             _refused(error, partial(inner, self, context, flags, size, hostbuf, **more))
         if not _is_ours():
             nbytes = size if size and type(size) is int else _info(self, _SIZE)
-            announce(self, _new(Memory, (BUFFER, nbytes, context, None)), flags)
+            announce(self, BUFFER, nbytes, context, None, flags)
 
     return init
 
@@ -195,26 +198,28 @@ def _image_init(inner: Any) -> Any:
     """Below `Image.__init__`, whose warnings must go on naming the program's line."""
 
     def init(self: Any, context: Any, flags: int, format: Any, described: Any, *rest: Any) -> None:
+        keepers = _over.pop(id(described), None) if _over else None
         try:
             inner(self, context, flags, format, described, *rest)
         except cl.Error as error:
             _refused(error, partial(inner, self, context, flags, format, described, *rest))
-        if (keepers := _over.pop(id(described), None)) is not None:
+        if keepers is not None:
             self.memruntime_whole = keepers
-        elif _observers and not _is_ours():
-            nbytes = _info(self, _SIZE) or _image_bytes(self)
-            announce(self, _new(Memory, (IMAGE, nbytes, context, None)), flags)
+        elif not _is_ours(3):  # past `Image.__init__`
+            announce(self, IMAGE, _info(self, _SIZE) or _image_bytes(self), context, None, flags)
 
     return init
 
 
 def _described_buffer(inner: Any) -> Any:
+    assign = inner.fset
+
     def describe(descriptor: Any, buffer: Any) -> None:
-        inner.fset(descriptor, buffer)
-        if buffer is None:
-            _over.pop(id(descriptor), None)
-        else:
+        assign(descriptor, buffer)
+        if buffer is not None:
             _over[id(descriptor)] = _keepers(buffer)
+        elif _over:
+            _over.pop(id(descriptor), None)
 
     return property(inner.fget, describe)
 
@@ -232,7 +237,7 @@ def _svm_init(inner: Any) -> Any:
         except cl.Error as error:
             _refused(error, partial(inner, self, *arguments, **named))
         if _observers and not _is_ours():
-            announce(self, Memory(SVM, self.size, arguments[0] if arguments else named["context"]))
+            announce(self, SVM, self.size, arguments[0] if arguments else named["context"])
 
     return init
 
@@ -249,21 +254,18 @@ def _svm_source_init(inner: Any) -> Any:
 
 def _allocating(kind: str) -> Callable[[Any], Any]:
     def make(inner: Any) -> Any:
-        def allocate(self: Any, *arguments: Any, **named: Any) -> Any:
+        def allocate(self: Any, size: Any) -> Any:
             try:
-                made = inner(self, *arguments, **named)
+                made = inner(self, size)
             except cl.Error as error:
-                made = _refused(error, partial(inner, self, *arguments, **named))
-            if made is None or not _observers:
-                return made
-            if isinstance(made, cl.MemoryObjectHolder):
+                made = _refused(error, partial(inner, self, size))
+            if isinstance(made, _Holder):
                 context: Any = _info(made, _CONTEXT)
-            elif address := _svm_contexts.get(id(self)):
+            elif made is not None and (address := _svm_contexts.get(id(self))):
                 context = cl.Context.from_int_ptr(address)
-            else:  # made before the watch began
+            else:  # empty, or from a source that is older than the watch
                 return made
-            nbytes = int(arguments[0] if arguments else named["size"])
-            announce(made, _new(Memory, (kind, nbytes, context, self if kind == POOLED else None)))
+            announce(made, kind, int(size), context, self if kind == POOLED else None)
             return made
 
         return allocate
@@ -352,7 +354,7 @@ def _moving(direction: str, measure: Callable[..., int]) -> Callable[[Any], Any]
             if _movers and not _is_ours():
                 nbytes = measure(*arguments, **named)
                 for observer in _movers:
-                    observer.moved(queue, direction, nbytes)
+                    observer.moved(queue.context, direction, nbytes)
             return event
 
         return enqueue
@@ -368,7 +370,7 @@ def _moving_svm(inner: Any) -> Any:
             direction = COPY if to_host == from_host else DOWNLOAD if to_host else UPLOAD
             nbytes = named.get("byte_count") or min(target.size or 0, source.size or 0)
             for observer in _movers:
-                observer.moved(queue, direction, nbytes)
+                observer.moved(queue.context, direction, nbytes)
         return event
 
     return enqueue

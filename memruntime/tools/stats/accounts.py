@@ -6,7 +6,6 @@ import contextlib
 import itertools
 import sys
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import fields
 from functools import partial
 from sys import getrefcount
@@ -82,8 +81,7 @@ class Account:
         self._holders: list[Holder] = []
         self._their_pools: dict[int, Holder] = {}
 
-    def created(self, memory: watching.Memory) -> Callable[[], None]:
-        kind, nbytes, _, pool = memory
+    def created(self, kind: str, nbytes: int, pool: Any) -> watching.Ending:
         self.used_directly = True
         self._allocations += 1
         if pool is None:
@@ -101,7 +99,7 @@ class Account:
         block, site, image = object(), current_site(label, 3), kind == watching.IMAGE
         reserved = self.poll() if self._holders else self._reserved
         self.ledger.born(block, site, nbytes, size, 0, next(self._slabs), size, image, reserved)
-        return partial(self._ended, block, 0 if holder else size)
+        return watching.Ending(partial(self._ended, block, 0 if holder else size))
 
     def _ended(self, block: object, released: int) -> None:
         self._reserved -= released

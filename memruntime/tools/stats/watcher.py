@@ -94,11 +94,11 @@ class _Watcher(watching.Observer):
         self._saved: list[tuple[int, Account]] = []  # the allocators that are in the accounts too
         self._unsaved = False
 
-    def created(self, memory: watching.Memory) -> Callable[[], object]:
-        return self._account(memory.context).created(memory)
+    def created(self, kind: str, nbytes: int, context: cl.Context, pool: Any) -> watching.Ending:
+        return self._account(context).created(kind, nbytes, pool)
 
-    def moved(self, queue: Any, direction: str, nbytes: int) -> None:
-        self._account(queue.context).moved(direction, nbytes)
+    def moved(self, context: cl.Context, direction: str, nbytes: int) -> None:
+        self._account(context).moved(direction, nbytes)
 
     def refused(self, error: cl.Error, retry: Callable[[], Any]) -> Any:
         """The memory may be that of a pool which only its account still holds."""
