@@ -179,6 +179,14 @@ def test_with_several_queues_buffers_are_still_reused(context, queue, installed)
     assert installed.stats().driver_allocations < 100
 
 
+def test_a_subclass_of_queue_may_use_pyopencls_names(context, installed):
+    class Named(cl.CommandQueue):
+        device = properties = "mine"
+
+    assert (cla.to_device(Named(context), noise(9)).get() == noise(9)).all()
+    assert installed.stats().allocations == 1
+
+
 def test_a_queue_held_by_a_user_event_holds_up_no_other(context, queue, installed):
     array, gate = cla.to_device(queue, noise(MIB)), cl.UserEvent(context)
     copy = cla.empty_like(array)

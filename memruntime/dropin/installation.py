@@ -16,11 +16,10 @@ import pyopencl as cl
 
 from memruntime.allocators.stats import Stats
 from memruntime.device import embedded
-from memruntime.device.device import own_reference
 from memruntime.dropin import hooks, transfers, watching
 from memruntime.dropin.accounts import Account, Charge, retry_with_room
 from memruntime.dropin.pool import Pool
-from memruntime.dropin.queues import Queue, Queues, unfinished
+from memruntime.dropin.queues import PROPERTIES, Queue, Queues, unfinished
 from memruntime.dropin.transfers import Link
 from memruntime.errors import ArgumentError
 from memruntime.host import forking
@@ -30,6 +29,9 @@ from memruntime.sizes import parse_size
 Limit = int | float | str | None
 
 _ON_DEVICE = 1 << 2  # a queue for kernels to enqueue on, which macOS's pyopencl does not name
+_CONTEXT, _DEVICE = cl.command_queue_info.CONTEXT, cl.command_queue_info.DEVICE
+_queue_info: Any = cl.CommandQueue.get_info  # a subclass may have other uses for those names
+_queue_at = cl.CommandQueue.from_int_ptr  # before our hook
 _lock = threading.RLock()
 _current: _Installed | None = None
 
@@ -173,7 +175,7 @@ class _Installed(watching.Observer):
     def queue(self, queue: Any) -> Queue | None:
         known: Queue | None = getattr(queue, "memruntime_queue", None)
         if known is None and isinstance(queue, cl.CommandQueue) and self._follows():
-            known = locked(_lock, transfers.as_ours, self._meet, queue)
+            known = locked(_lock, self._meet, queue)
         return known
 
     def pool(self, owner: Any) -> Pool | None:
@@ -184,7 +186,7 @@ class _Installed(watching.Observer):
         if isinstance(owner, cl.Context) and self._follows():
             pool = self._first_pools.get(owner.int_ptr)
             if pool is None:
-                pool = locked(_lock, transfers.as_ours, self._pool, owner, owner.devices[0])
+                pool = locked(_lock, self._pool, owner, owner.devices[0])
                 self._first_pools[owner.int_ptr] = pool
             vars(owner)["memruntime_pool"] = pool
             return pool
@@ -204,12 +206,12 @@ class _Installed(watching.Observer):
         return self.active and not transfers.inside.active and not forking.inherited()
 
     def _meet(self, queue: Any) -> Queue | None:
-        if queue.properties & _ON_DEVICE:
+        if _queue_info(queue, PROPERTIES) & _ON_DEVICE:
             return None
-        pool = self._pool(queue.get_info(cl.command_queue_info.CONTEXT), queue.device)
-        known = pool.queues.known.get(queue.int_ptr)
-        if known is None:
-            pool.queues.add(known := Queue(own_reference(queue), pool.queues, pool))
+        pool = self._pool(_queue_info(queue, _CONTEXT), _queue_info(queue, _DEVICE))
+        known = pool.queues.find(address := queue.int_ptr)
+        if known is None:  # with an object of its own: the program's warns after its `with` block
+            pool.queues.add(known := Queue(_queue_at(address), pool.queues, pool))
         queue.memruntime_queue, queue.memruntime_pool = known, pool
         return known
 
@@ -220,7 +222,8 @@ class _Installed(watching.Observer):
                 self.accounts[device.int_ptr] = Account(device, None)
                 self.apply_limit()
             queues = self._queues.setdefault(context.int_ptr, Queues())
-            own = cl.Context.from_int_ptr(context.int_ptr)  # the program's object holds the pool
+            # Not the program's object, which holds the pool.
+            own = transfers.as_ours(cl.Context.from_int_ptr, context.int_ptr)
             pool = Pool(own, self.accounts[device.int_ptr], queues)
             self.pools[context.int_ptr, device.int_ptr] = pool
         return pool
