@@ -75,10 +75,15 @@ class Account:
         self.requested += nbytes
         try:
             if self.reserved > self.requested and self.reserved > _GRACE_BYTES:
-                peak = max(self.peak_requested, self.requested)
-                worthwhile = min(HEADROOM * peak + self.missed, LOOP_HEADROOM * peak) + _GRACE_BYTES
-                if self.reserved > worthwhile or self.reserved > self._plenty:
-                    self.shrink(min(worthwhile, self._plenty))
+                # No `min` or `max`: each call is a noticeable part of a small allocation.
+                peak = (
+                    self.peak_requested if self.peak_requested > self.requested else self.requested
+                )
+                earned, ample = HEADROOM * peak + self.missed, LOOP_HEADROOM * peak
+                worthwhile = (earned if earned < ample else ample) + _GRACE_BYTES
+                most = worthwhile if worthwhile < self._plenty else self._plenty
+                if self.reserved > most:
+                    self.shrink(most)
             if self.limit is not None and self.reserved > self.limit:
                 self._meet_limit(self.limit, nbytes)
         except BaseException:

@@ -132,7 +132,8 @@ def _pooled_array(installed: Installed, inner: Any) -> Any:
     ) -> None:
         pool = None
         if allocator is None and data is None:
-            allocator = pool = installed.pool((_queue or _context) if cq is None else cq)
+            pool = installed.pool((_queue or _context) if cq is None else cq)
+            allocator = pool and pool.lend
         inner(
             self, cq, shape, dtype, order, allocator, data, offset, strides, events,
             _flags, _fast, _size, _context, _queue,

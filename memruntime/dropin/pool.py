@@ -22,18 +22,24 @@ from memruntime.host import forking
 
 _READ_WRITE = cl.mem_flags.READ_WRITE
 _MAP_COUNT, _REFERENCES = cl.mem_info.MAP_COUNT, cl.mem_info.REFERENCE_COUNT
-_info: Any = cl.MemoryObjectHolder.get_info
-_new_object: Any = cl.MemoryObject.from_int_ptr
-_address: Any = vars(cl.MemoryObjectHolder)["int_ptr"].fget
 # Markers cost microseconds, so small buffers wait for theirs in batches.
 _BATCH_BYTES, _BATCH_PER_QUEUE = 1 << 20, 16
 
 
-def _plain_buffer(*arguments: Any, init: Any = cl.Buffer.__init__) -> Any:
-    """Past the watch, since the pool keeps its own books."""
-    buffer = cl.Buffer.__new__(cl.Buffer)
-    init(buffer, *arguments)
-    return buffer
+class Driver:
+    """All that a pool asks of pyopencl, bound before any hook, since it keeps its own books."""
+
+    __slots__ = ("address", "blank", "info", "init", "share")
+
+    def __init__(self) -> None:
+        self.blank: Any = partial(cl.Buffer.__new__, cl.Buffer)
+        self.init: Any = cl.Buffer.__init__
+        self.address: Any = vars(cl.MemoryObjectHolder)["int_ptr"].fget
+        self.share: Any = cl.MemoryObject.from_int_ptr  # another object for the same buffer
+        self.info: Any = cl.MemoryObjectHolder.get_info
+
+
+_PYOPENCL = Driver()
 
 
 class Books:
@@ -84,9 +90,10 @@ class Loan:
         nbytes, account, buffer = cached.nbytes, cached.account, cached.buffer
         account.requested -= nbytes
         account.live -= 1
-        if not (self.reusable and pool.open) or is_finalizing() or _info(buffer, _MAP_COUNT):
+        info = pool.driver.info
+        if not (self.reusable and pool.open) or is_finalizing() or info(buffer, _MAP_COUNT):
             return
-        if self.shown and _info(buffer, _REFERENCES) > 2:  # ours, and the dying object's
+        if self.shown and info(buffer, _REFERENCES) > 2:  # ours, and the dying object's
             return
         if pool.queues.ordered:
             pool.idle.setdefault(nbytes, []).append(cached)
@@ -95,7 +102,10 @@ class Loan:
 
 
 class Pool:
-    def __init__(self, context: cl.Context, account: Account, queues: Queues) -> None:
+    def __init__(
+        self, context: cl.Context, account: Account, queues: Queues, driver: Any = _PYOPENCL
+    ) -> None:
+        self.driver = driver
         self.context = context
         self.account = account
         self.queues = queues
@@ -107,9 +117,10 @@ class Pool:
         self._freed_bytes = 0
         self._waiting: deque[tuple[list[cl.Event], list[_Cached]]] = deque()
         self._evicted: deque[int] = deque(maxlen=REMEMBERED_SIZES)
+        self._maybe_evicted: set[int] = set()  # those and some older ones, to spare most searches
         account.join(self)
 
-    def __call__(self, nbytes: int) -> Any:
+    def lend(self, nbytes: int) -> Any:
         idle, account = self.idle.get(nbytes), self.account
         if not idle and self._waiting:
             self._collect()
@@ -119,7 +130,7 @@ class Pool:
         try:
             loan.cached = cached = idle.pop() if idle else self._create(nbytes)
         except IndexError:  # another thread took it
-            return self(nbytes)
+            return self.lend(nbytes)
         if cached.address:
             account.requested += nbytes
             account.live += 1
@@ -127,31 +138,34 @@ class Pool:
             if account.requested > account.peak_requested:
                 account.peak_requested = account.requested
         else:
-            cached.address = _address(cached.buffer)
-        buffer = _new_object(cached.address)
+            cached.address = self.driver.address(cached.buffer)
+        buffer = self.driver.share(cached.address)
         buffer.memruntime_loan = loan
         return buffer
 
     def _create(self, nbytes: int) -> _Cached:
-        cached, account = _Cached(), self.account
+        cached, account, driver = _Cached(), self.account, self.driver
+        cached.buffer = buffer = driver.blank()
         try:
-            cached.buffer = _plain_buffer(self.context, _READ_WRITE, nbytes)
+            driver.init(buffer, self.context, _READ_WRITE, nbytes)
         except cl.Error as error:
-            again = partial(_plain_buffer, self.context, _READ_WRITE, nbytes)
-            cached.buffer = retry_with_room([account], error, again)
+            again = partial(driver.init, buffer, self.context, _READ_WRITE, nbytes)
+            retry_with_room([account], error, again)
         cached.nbytes, cached.address, self.queues.in_use = nbytes, 0, True
-        self.count_miss(nbytes)
+        if nbytes in self._maybe_evicted:
+            self._count_miss(nbytes)
         account.charge(nbytes)
         cached.account, cached.books = account, self.books
         self.books.managed_bytes += nbytes
         return cached
 
-    def count_miss(self, nbytes: int) -> None:
+    def _count_miss(self, nbytes: int) -> None:
         """A size that was evicted too early earns the pool more room."""
-        if nbytes in self._evicted:
-            with contextlib.suppress(ValueError):
-                self._evicted.remove(nbytes)
-                self.account.missed += nbytes
+        try:
+            self._evicted.remove(nbytes)
+        except ValueError:
+            return
+        self.account.missed += nbytes
 
     def hold_back(self, cached: _Cached) -> None:
         self._freed.append(cached)
@@ -175,7 +189,7 @@ class Pool:
     def evict(self) -> bool:
         """The size that has been idle longest, or else what is still waiting."""
         try:
-            nbytes, victims = self.idle.popitem(last=False)
+            nbytes, victims = self.idle.popitem(False)
             if len(victims) > 1:
                 self.idle[nbytes] = victims
                 self.idle.move_to_end(nbytes, last=False)
@@ -191,6 +205,9 @@ class Pool:
                     return False
         for cached in victims:
             self._evicted.append(cached.nbytes)
+            self._maybe_evicted.add(cached.nbytes)
+        if len(self._maybe_evicted) > 4 * REMEMBERED_SIZES:
+            self._maybe_evicted = set(self._evicted)
         return True
 
     def close(self) -> None:

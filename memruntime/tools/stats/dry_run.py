@@ -16,34 +16,14 @@ from memruntime.dropin.pool import Pool
 from memruntime.dropin.queues import Queues
 from memruntime.tools.stats.accounts import ARRAYS, UNPOOLED
 
-
-class _Buffer:
-    def __init__(self, account: Account, nbytes: int, pooled: bool) -> None:
-        account.charge(nbytes)
-        self.account, self.nbytes, self.pooled = account, nbytes, pooled
-
-    def __del__(self) -> None:
-        self.account.reserved -= self.nbytes
-
-
-class _DryPool(Pool):
-    """Buffers that are only sizes. When to evict, and which, is left to the real pool and account."""
-
-    def take(self, nbytes: int, pooled: bool) -> Any:
-        account = self.account
-        if pooled and self.idle.get(nbytes):
-            account.requested += nbytes
-            account.peak_requested = max(account.peak_requested, account.requested)
-            account.allocations += 1
-            return self.idle[nbytes].pop()
-        if pooled:
-            self.count_miss(nbytes)
-        return _Buffer(account, nbytes, pooled)
-
-    def give(self, buffer: Any) -> None:
-        self.account.requested -= buffer.nbytes
-        if buffer.pooled:
-            self.idle.setdefault(buffer.nbytes, []).append(buffer)
+# The real pool and account decide everything, over buffers that are only names.
+_NO_DRIVER = SimpleNamespace(
+    blank=object,
+    init=lambda *_: None,
+    address=id,
+    share=lambda _: SimpleNamespace(),
+    info=lambda *_: 0,
+)
 
 
 def dry_run(trace: Trace, history: History, progress: Progress) -> Stats | str:
@@ -58,6 +38,11 @@ def dry_run(trace: Trace, history: History, progress: Progress) -> Stats | str:
     otherwise = ARRAYS in dropped
     pooled = (listed.get(time, otherwise) for time in np.sort(trace.lower).tolist())
     nowhere: Any = SimpleNamespace(global_mem_size=1 << 64)  # as both context and device
-    pool = _DryPool(nowhere, Account(nowhere, None), Queues())
-    replay(trace, lambda nbytes: pool.take(nbytes, next(pooled)), pool.give, progress)
-    return pool.account.stats()
+    account = Account(nowhere, None)
+    pool = Pool(nowhere, account, Queues(), _NO_DRIVER)
+
+    def take(nbytes: int) -> object:
+        return pool.lend(nbytes) if next(pooled) else account.hold(nbytes)
+
+    replay(trace, take, lambda dropped: None, progress)
+    return account.stats()
