@@ -14,6 +14,7 @@ import numpy as np
 import pyopencl as cl
 import pyopencl.array as cla
 import pyopencl.characterize
+import pyopencl.tools
 import pytest
 from isolated import ROUNDS, SLOW_KERNEL, resident
 
@@ -453,11 +454,20 @@ def test_a_watcher_sees_the_program_as_it_is_written(queue, fast):
     ]
 
 
-def test_warnings_still_name_the_programs_line(context, installed):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        cl.Image(context, RW, WORDS, (4, 4))
-    assert [warning.filename for warning in caught] == [__file__]
+def test_warnings_name_the_lines_that_they_did(context, queue):
+    def places():
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            cl.Image(context, RW, WORDS, (4, 4))
+            cla.empty(queue, 4, "u1").get(ary=np.empty((2, 2), "u1"))
+            if cl.characterize.has_coarse_grain_buffer_svm(queue.device):
+                elsewhere = pyopencl.tools.SVMAllocator(context, queue=cl.CommandQueue(context))
+                cla.Array(queue, 4, "u1", allocator=elsewhere)
+        return [(warning.category, warning.filename, warning.lineno) for warning in caught]
+
+    plain = places()
+    with mr.install():
+        assert places() == plain and len(plain) >= 2
 
 
 def test_a_manager_works_beside_it(installed):

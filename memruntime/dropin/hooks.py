@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
@@ -46,6 +47,8 @@ def hook(installed: Installed) -> Patches:
     wrap(cl.MemoryObjectHolder, "int_ptr", _noting_address)
     wrap(pyopencl.array.Array, "__init__", partial(_pooled_array, installed))
     wrap(pyopencl.array.Array, "_get", partial(_pooled_result, installed, least))
+    if hasattr(pyopencl.array, "warn"):
+        wrap(pyopencl.array, "warn", _warning_past_hooks)
     for name, inward in (("write", True), ("read", False)):
         for kind, fast in (("buffer", _buffer_transfer), ("image", _image_transfer)):
             wrap(_driver, f"_enqueue_{name}_{kind}", partial(fast, installed, least, inward), True)
@@ -75,6 +78,22 @@ def _with_room(observer: watching.Observer, inner: Any) -> Any:
             return observer.refused(error, partial(inner, *arguments, **named))
 
     return enqueue
+
+
+def _warning_past_hooks(inner: Any) -> Any:
+    """Filters, and the rule that shows a warning once, go by the line that it names."""
+
+    def warn(message: Any, category: Any = None, stacklevel: int = 1, **named: Any) -> None:
+        frame: Any = sys._getframe(1)
+        hidden, left = 1, stacklevel - 1
+        while left > 0 and (frame := frame.f_back) is not None:
+            if frame.f_globals is globals():
+                hidden += 1
+            else:
+                left -= 1
+        inner(message, category, stacklevel + hidden, **named)
+
+    return warn
 
 
 def _telling_of_self(told: Callable[[Any], object], inner: Any) -> Any:
