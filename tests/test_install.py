@@ -382,6 +382,13 @@ def test_a_padded_host_array_is_left_to_pyopencl(queue, fast):
     assert (seen == padded[:, :33]).all()
 
 
+def test_pitches_may_be_an_array(queue, fast):
+    host, seen = noise(5, 40, 33, 4), np.empty((5, 40, 33, 4), "u1")
+    image = cl.create_image(queue.context, COPIED, WORDS, (33, 40, 5), np.array([132, 5280]), host)
+    cl.enqueue_copy(queue, seen, image, origin=(0, 0, 0), region=(33, 40, 5))
+    assert (seen == host).all()
+
+
 def test_a_buffer_made_from_host_data_has_it(queue, fast):
     buffer = cl.Buffer(queue.context, COPIED, hostbuf=noise(5000))
     assert (buffer.flags, buffer.size) == (COPIED, 5000)

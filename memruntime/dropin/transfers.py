@@ -238,7 +238,7 @@ def _box(image: Any, call: ImageCall) -> _Box | None:
 
 def fills_exactly(host: Any, format: Any, shape: Any, pitches: Any) -> bool:
     """Whether `host` is all the texels of such an image, densely."""
-    region, pitches = _triple(shape, 1), _triple(pitches or (), 0)
+    region, pitches = _triple(shape, 1), _triple(() if pitches is None else pitches, 0)
     if region is None or pitches is None or pitches[2] or len(shape) < 2:
         return False
     try:
