@@ -1,5 +1,7 @@
 """Watching a plain pyopencl program."""
 
+import json
+
 import numpy as np
 import pyopencl as cl
 import pyopencl.array as cla
@@ -96,6 +98,15 @@ def test_transfers_are_counted_by_direction(queue, books):
         *[("upload", 320), ("copy", 320), ("download", 320)],
         *[("upload", 320), ("copy", 160), ("download", 80)],
     ]
+
+
+def test_a_count_of_svm_bytes_is_a_plain_number(queue, books):
+    if not cl.characterize.has_coarse_grain_buffer_svm(queue.device):
+        pytest.skip("no SVM")
+    block, host = cl.SVM(cl.csvm_empty(queue.context, 64, "u1")), np.ones(64, "u1")
+    enqueue_copy(queue, block, host)
+    enqueue_copy(queue, block, host, byte_count=np.int32(8))
+    assert json.dumps(books.moves) == '[["upload", 64], ["upload", 8]]'
 
 
 def test_the_librarys_own_memory_is_left_out(books):

@@ -368,7 +368,8 @@ def _moving_svm(inner: Any) -> Any:
         if _movers and not _is_ours():
             to_host, from_host = _is_host(target), _is_host(source)
             direction = COPY if to_host == from_host else DOWNLOAD if to_host else UPLOAD
-            nbytes = named.get("byte_count") or min(target.size or 0, source.size or 0)
+            given = named.get("byte_count")
+            nbytes = min(target.size or 0, source.size or 0) if given is None else int(given)
             for observer in _movers:
                 observer.moved(queue.context, direction, nbytes)
         return event
