@@ -19,7 +19,7 @@ from memruntime.device import embedded
 from memruntime.dropin import hooks, transfers, watching
 from memruntime.dropin.accounts import Account, Charge, retry_with_room
 from memruntime.dropin.pool import Pool
-from memruntime.dropin.queues import PROPERTIES, Queue, Queues, unfinished
+from memruntime.dropin.queues import PROPERTIES, Queue, Queues, queue_info, unfinished
 from memruntime.dropin.transfers import Link
 from memruntime.errors import ArgumentError
 from memruntime.host import forking
@@ -30,7 +30,6 @@ Limit = int | float | str | None
 
 _ON_DEVICE = 1 << 2  # a queue for kernels to enqueue on, which macOS's pyopencl does not name
 _CONTEXT, _DEVICE = cl.command_queue_info.CONTEXT, cl.command_queue_info.DEVICE
-_queue_info: Any = cl.CommandQueue.get_info  # a subclass may have other uses for those names
 _queue_at = cl.CommandQueue.from_int_ptr  # before our hook
 _lock = threading.RLock()
 _current: _Installed | None = None
@@ -206,9 +205,9 @@ class _Installed(watching.Observer):
         return self.active and not transfers.inside.active and not forking.inherited()
 
     def _meet(self, queue: Any) -> Queue | None:
-        if _queue_info(queue, PROPERTIES) & _ON_DEVICE:
+        if queue_info(queue, PROPERTIES) & _ON_DEVICE:
             return None
-        pool = self._pool(_queue_info(queue, _CONTEXT), _queue_info(queue, _DEVICE))
+        pool = self._pool(queue_info(queue, _CONTEXT), queue_info(queue, _DEVICE))
         known = pool.queues.find(address := queue.int_ptr)
         if known is None:  # with an object of its own: the program's warns after its `with` block
             pool.queues.add(known := Queue(_queue_at(address), pool.queues, pool))

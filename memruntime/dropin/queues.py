@@ -23,7 +23,8 @@ from memruntime.host import forking
 from memruntime.locking import locked
 
 OUT_OF_ORDER = int(cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE)
-PROPERTIES: Any = cl.command_queue_info.PROPERTIES
+PROPERTIES = cl.command_queue_info.PROPERTIES
+queue_info: Any = cl.CommandQueue.get_info  # a subclass may have other uses for the attributes
 _STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
 
 
@@ -43,7 +44,7 @@ class Queue:
 
     def __init__(self, handle: cl.CommandQueue, queues: Queues, pool: Any) -> None:
         self.handle = handle
-        self.in_order = not handle.get_info(PROPERTIES) & OUT_OF_ORDER
+        self.in_order = not queue_info(handle, PROPERTIES) & OUT_OF_ORDER
         self.pool = pool
         self._queues = queues
 
