@@ -14,6 +14,7 @@ import numpy as np
 import pyopencl as cl
 import pyopencl.array as cla
 import pyopencl.characterize
+import pyopencl.tools
 import pytest
 from isolated import ROUNDS, SLOW_KERNEL, resident
 
@@ -179,6 +180,14 @@ def test_with_several_queues_buffers_are_still_reused(context, queue, installed)
     assert installed.stats().driver_allocations < 100
 
 
+def test_a_subclass_of_queue_may_use_pyopencls_names(context, installed):
+    class Named(cl.CommandQueue):
+        device = properties = "mine"
+
+    assert (cla.to_device(Named(context), noise(9)).get() == noise(9)).all()
+    assert installed.stats().allocations == 1
+
+
 def test_a_queue_held_by_a_user_event_holds_up_no_other(context, queue, installed):
     array, gate = cla.to_device(queue, noise(MIB)), cl.UserEvent(context)
     copy = cla.empty_like(array)
@@ -316,6 +325,13 @@ def test_buffers_move_the_same_bytes(queue, fast):
     assert len(fast) >= 5
 
 
+@pytest.mark.parametrize("integer", [np.int64, np.int32])
+def test_a_shape_may_hold_numpy_integers(queue, fast, integer):
+    array = cla.empty(queue, (integer(300), integer(301)), "u1")
+    array.set(noise(300, 301))
+    np.testing.assert_array_equal(array.get(), noise(300, 301), strict=True)
+
+
 def test_a_result_is_reused_and_needs_no_staging(queue, monkeypatch):
     monkeypatch.setenv("MEMRUNTIME_PATHS", "gpu,eager")
     with mr.install():
@@ -364,6 +380,13 @@ def test_a_padded_host_array_is_left_to_pyopencl(queue, fast):
     assert not fast
     cl.enqueue_copy(queue, seen, image, origin=(0, 0), region=(33, 40))
     assert (seen == padded[:, :33]).all()
+
+
+def test_pitches_may_be_an_array(queue, fast):
+    host, seen = noise(5, 40, 33, 4), np.empty((5, 40, 33, 4), "u1")
+    image = cl.create_image(queue.context, COPIED, WORDS, (33, 40, 5), np.array([132, 5280]), host)
+    cl.enqueue_copy(queue, seen, image, origin=(0, 0, 0), region=(33, 40, 5))
+    assert (seen == host).all()
 
 
 def test_a_buffer_made_from_host_data_has_it(queue, fast):
@@ -422,10 +445,10 @@ def test_a_watcher_sees_the_program_as_it_is_written(queue, fast):
     seen = []
 
     class Books(watching.Observer):
-        def created(self, memory):
-            seen.append(memory[:2])
+        def created(self, kind, nbytes, context, pool):
+            seen.append((kind, nbytes))
 
-        def moved(self, queue, direction, nbytes):
+        def moved(self, context, direction, nbytes):
             seen.append((direction, nbytes))
 
     undo = watching.watch(Books())
@@ -438,11 +461,20 @@ def test_a_watcher_sees_the_program_as_it_is_written(queue, fast):
     ]
 
 
-def test_warnings_still_name_the_programs_line(context, installed):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        cl.Image(context, RW, WORDS, (4, 4))
-    assert [warning.filename for warning in caught] == [__file__]
+def test_warnings_name_the_lines_that_they_did(context, queue):
+    def places():
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            cl.Image(context, RW, WORDS, (4, 4))
+            cla.empty(queue, 4, "u1").get(ary=np.empty((2, 2), "u1"))
+            if cl.characterize.has_coarse_grain_buffer_svm(queue.device):
+                elsewhere = pyopencl.tools.SVMAllocator(context, queue=cl.CommandQueue(context))
+                cla.Array(queue, 4, "u1", allocator=elsewhere)
+        return [(warning.category, warning.filename, warning.lineno) for warning in caught]
+
+    plain = places()
+    with mr.install():
+        assert places() == plain and len(plain) >= 2
 
 
 def test_a_manager_works_beside_it(installed):

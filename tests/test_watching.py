@@ -1,5 +1,7 @@
 """Watching a plain pyopencl program."""
 
+import json
+
 import numpy as np
 import pyopencl as cl
 import pyopencl.array as cla
@@ -10,7 +12,7 @@ from pyopencl import Buffer, enqueue_copy
 
 import memruntime as mr
 from memruntime.dropin.installation import install  # before any watch, as in `stats --run`
-from memruntime.dropin.watching import Observer, watch
+from memruntime.dropin.watching import Ending, Observer, watch
 
 RW = cl.mem_flags.READ_WRITE
 FLOATS = cl.ImageFormat(cl.channel_order.RGBA, cl.channel_type.FLOAT)
@@ -20,11 +22,11 @@ class Books(Observer):
     def __init__(self):
         self.live, self.moves = [], []
 
-    def created(self, memory):
-        self.live.append(memory[:2])
-        return lambda: self.live.remove(memory[:2])
+    def created(self, kind, nbytes, context, pool):
+        self.live.append((kind, nbytes))
+        return Ending(lambda: self.live.remove((kind, nbytes)))
 
-    def moved(self, queue, direction, nbytes):
+    def moved(self, context, direction, nbytes):
         self.moves.append((direction, nbytes))
 
 
@@ -76,6 +78,15 @@ def test_a_part_keeps_its_buffer_on_the_books(queue, books):
     assert books.live == []
 
 
+def test_an_image_that_is_refused_does_not_keep_its_buffer(queue, books):
+    descriptor = cl.ImageDescriptor()
+    descriptor.image_type, descriptor.shape = cl.mem_object_type.IMAGE1D_BUFFER, (4,)
+    descriptor.buffer = Buffer(queue.context, RW, 64)
+    with pytest.raises(TypeError):
+        cl.Image(queue.context, RW, None, desc=descriptor)
+    assert books.live == []
+
+
 def test_transfers_are_counted_by_direction(queue, books):
     host = np.ones((4, 5, 4), "f4")
     array = cla.to_device(queue, host)
@@ -87,6 +98,15 @@ def test_transfers_are_counted_by_direction(queue, books):
         *[("upload", 320), ("copy", 320), ("download", 320)],
         *[("upload", 320), ("copy", 160), ("download", 80)],
     ]
+
+
+def test_a_count_of_svm_bytes_is_a_plain_number(queue, books):
+    if not cl.characterize.has_coarse_grain_buffer_svm(queue.device):
+        pytest.skip("no SVM")
+    block, host = cl.SVM(cl.csvm_empty(queue.context, 64, "u1")), np.ones(64, "u1")
+    enqueue_copy(queue, block, host)
+    enqueue_copy(queue, block, host, byte_count=np.int32(8))
+    assert json.dumps(books.moves) == '[["upload", 64], ["upload", 8]]'
 
 
 def test_the_librarys_own_memory_is_left_out(books):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
@@ -46,6 +47,8 @@ def hook(installed: Installed) -> Patches:
     wrap(cl.MemoryObjectHolder, "int_ptr", _noting_address)
     wrap(pyopencl.array.Array, "__init__", partial(_pooled_array, installed))
     wrap(pyopencl.array.Array, "_get", partial(_pooled_result, installed, least))
+    if hasattr(pyopencl.array, "warn"):
+        wrap(pyopencl.array, "warn", _warning_past_hooks)
     for name, inward in (("write", True), ("read", False)):
         for kind, fast in (("buffer", _buffer_transfer), ("image", _image_transfer)):
             wrap(_driver, f"_enqueue_{name}_{kind}", partial(fast, installed, least, inward), True)
@@ -75,6 +78,22 @@ def _with_room(observer: watching.Observer, inner: Any) -> Any:
             return observer.refused(error, partial(inner, *arguments, **named))
 
     return enqueue
+
+
+def _warning_past_hooks(inner: Any) -> Any:
+    """Filters, and the rule that shows a warning once, go by the line that it names."""
+
+    def warn(message: Any, category: Any = None, stacklevel: int = 1, **named: Any) -> None:
+        frame: Any = sys._getframe(1)
+        hidden, left = 1, stacklevel - 1
+        while left > 0 and (frame := frame.f_back) is not None:
+            if frame.f_globals is globals():
+                hidden += 1
+            else:
+                left -= 1
+        inner(message, category, stacklevel + hidden, **named)
+
+    return warn
 
 
 def _telling_of_self(told: Callable[[Any], object], inner: Any) -> Any:
@@ -132,7 +151,8 @@ def _pooled_array(installed: Installed, inner: Any) -> Any:
     ) -> None:
         pool = None
         if allocator is None and data is None:
-            allocator = pool = installed.pool((_queue or _context) if cq is None else cq)
+            pool = installed.pool((_queue or _context) if cq is None else cq)
+            allocator = pool and pool.lend
         inner(
             self, cq, shape, dtype, order, allocator, data, offset, strides, events,
             _flags, _fast, _size, _context, _queue,
@@ -140,8 +160,9 @@ def _pooled_array(installed: Installed, inner: Any) -> Any:
         if pool is not None:
             self.allocator = None
             if len(observers) > 1 and self.nbytes:
-                memory = watching.Memory(watching.BUFFER, self.nbytes, pool.context, pool.books)
-                watching.announce(self.base_data, memory, but=installed.observer)
+                others = [each for each in observers if each is not installed.observer]
+                memory = watching.BUFFER, self.nbytes, pool.context, pool.books
+                watching.announce(self.base_data, *memory, told=others)
 
     return init
 
