@@ -572,7 +572,8 @@ def test_stats_passes_on_a_request_to_end(tmp_path, monkeypatch, name):
 
 OPENING = """
 import memruntime as mr, pyopencl as cl, pyopencl.array as cla
-queue = cl.CommandQueue(cl.create_some_context(interactive=False))
+context = cl.create_some_context(interactive=False)  # Intel's queue does not keep it
+queue = cl.CommandQueue(context)
 """
 
 

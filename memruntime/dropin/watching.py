@@ -40,7 +40,7 @@ _OWN_MODULES = tuple(
     f"memruntime.{name}"
     for name in ("device.", "storage.", "transfer.", "launch.", "dropin.transfers")
 )
-_HOOKS = "memruntime.dropin.hooks"
+_HOOKS = "memruntime.dropin.hooks", "memruntime.interop.array_queues"
 
 
 class Observer:
@@ -118,7 +118,7 @@ class _Verdicts(dict[Any, bool | None]):
     """By module. None for those that only pass a call on."""
 
     def __missing__(self, module: Any) -> bool | None:
-        passes_on = module in ("pyopencl", "pyopencl._monkeypatch", __name__, _HOOKS)
+        passes_on = module in ("pyopencl", "pyopencl._monkeypatch", __name__, *_HOOKS)
         return self.setdefault(module, None if passes_on else str(module).startswith(_OWN_MODULES))
 
 
