@@ -315,6 +315,13 @@ def survive_interrupts(paths, count, spill=""):
     assert manager.allocator().stats().reserved_bytes == 0
 
 
+def repeat_while(condition, call, *ignored):
+    """On CPython 3.13, an interrupt at a `while` can pass the handlers of its own function."""
+    while condition():
+        with contextlib.suppress(*ignored):
+            call()
+
+
 def interrupt_refused_calls(count):
     """CPython 3.10 can skip a `finally` if a signal comes while another exception is on its way."""
     manager, other = mr.MemoryManager(limit=MIB), ThreadPoolExecutor(1)
@@ -330,9 +337,7 @@ def interrupt_refused_calls(count):
         with contextlib.suppress(KeyboardInterrupt):
             due.append(signal.default_int_handler)
             signal.setitimer(signal.ITIMER_REAL, 1e-4, 0.1)  # Python can miss one on another thread
-            while due:
-                with contextlib.suppress(mr.Error):
-                    call()
+            repeat_while(due.__len__, call, mr.Error)
         signal.setitimer(signal.ITIMER_REAL, 0)
         assert other.submit(lambda: manager.zeros(8, "uint8").numpy()).result(20).sum() == 0
     allocator.trim()
@@ -387,8 +392,7 @@ def interrupt_large_transfers(paths, count):
         other.submit(lambda go=go: send(go.get()))
         with contextlib.suppress(KeyboardInterrupt):
             go.put(chance.uniform(0, 0.01))
-            while len(arrived) == turn:
-                calls[turn % len(calls)]()
+            repeat_while(lambda turn=turn: len(arrived) == turn, calls[turn % len(calls)])
         assert np.array_equal(other.submit(tensor.numpy).result(20), data)
         manager.finish()
         faulthandler.dump_traceback_later(40, exit=True)
