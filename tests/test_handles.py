@@ -9,6 +9,7 @@ import pytest
 from oracle import TEXTURE, assert_same, start_slowly
 
 import memruntime as mr
+from memruntime.device import driver
 
 
 def read(manager, raw, dtype="int32"):
@@ -127,6 +128,25 @@ def test_a_queue_given_for_one_operation_comes_after_the_earlier_user(fresh, pat
     getattr(array, write)(0 if write == "fill" else np.zeros(1000, "uint32"), queue=queue)
     queue.finish()
     assert not array.get(manager.queue).any()
+
+
+def test_another_queue_waits_for_no_more_than_the_first_use_on_ours(fresh, blocked):
+    manager = fresh()
+    queue, array = cl.CommandQueue(manager.context), made_on(manager, manager.queue)
+    array.set(np.full(1000, 3, "uint32"))
+    with blocked(manager.queue):
+        assert (array.get(queue=queue) == 3).all()
+
+
+def test_an_export_forgets_the_queues_that_the_program_has_dropped(fresh, monkeypatch):
+    manager, markers, marker = fresh(), [], driver.marker
+    tensor = manager.zeros(1000, "uint32")
+    array = tensor.to_pyopencl()
+    for value in range(30):
+        with cl.CommandQueue(manager.context) as queue:
+            array.with_queue(queue).set(np.full(1000, value, "uint32"))
+    monkeypatch.setattr(driver, "marker", lambda *args: markers.append(1) or marker(*args))
+    assert (tensor.numpy() == 29).all() and 0 < len(markers) < 10
 
 
 @pytest.mark.parametrize(

@@ -137,3 +137,16 @@ def test_a_permuted_weight_needs_no_second_copy(fresh, paths):
     weight = random_bits(np.random.default_rng(0), (128, 4, 128, 4, 3, 3), "float32")
     weight = weight.transpose(0, 2, 4, 5, 3, 1)
     assert_same(fresh(limit=12 * MIB, paths=paths).asarray(weight).numpy(), weight)
+
+
+def test_a_shortage_does_not_wait_for_another_managers_queue(fresh, blocked, monkeypatch):
+    short, other = fresh(), mr.MemoryManager(queue=cl.CommandQueue(fresh().context))
+    other.zeros(MIB, "uint8")
+
+    def refuse(size, image):
+        raise mr.OutOfMemoryError("the driver refused")
+
+    monkeypatch.setattr(short.allocator().device.memory, "create", refuse)
+    with blocked(other.queue), pytest.raises(mr.OutOfMemoryError):
+        short.empty(MIB, "uint8")
+    other.close()

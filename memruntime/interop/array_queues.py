@@ -1,4 +1,4 @@
-"""Telling a buffer's lease of the queues on which pyopencl's arrays use it. It only observes.
+"""Telling a buffer's lease of the queues on which pyopencl's arrays use it.
 
 An array names a queue, but each operation can be given another, of which its operands never hear.
 So the calls that arrays are built on are watched too. Like `hooks`, this begins with the first loan.
@@ -41,22 +41,31 @@ def unwatch() -> None:
 
 def _observing(array: Any, queue_at: int, inner: Any) -> Any:
     def enqueue(*args: Any, **named: Any) -> Any:
-        queue = args[queue_at] if len(args) > queue_at else named.get("queue")
+        queue, unused = args[queue_at] if len(args) > queue_at else named.get("queue"), []
         for each in (*args, *named.values()) if named else args:
-            if type(each) is cl.Buffer:
-                _note(each, queue)
-            elif isinstance(each, array):
-                _note(each.base_data, queue)
-        return inner(*args, **named)
+            buffer = each.base_data if isinstance(each, array) else each
+            if (
+                type(buffer) is cl.Buffer
+                and (lease := _note(buffer, queue))
+                and not lease.first_use
+            ):
+                unused.append(lease)
+        event = inner(*args, **named)
+        for lease in unused if isinstance(event, cl.Event) else ():
+            lease.first_use = cl.Event.from_int_ptr(event.int_ptr)  # which holds no host array
+        return event
 
     return enqueue
 
 
-def _note(buffer: Any, queue: Any) -> None:
+def _note(buffer: Any, queue: Any) -> Any:
+    """The buffer's lease, if it has one and this is its manager's queue."""
     lease = getattr(buffer, "memruntime_lease", None)
-    is_other = lease is not None and queue is not lease.storage.allocator.device.public_queue
-    if is_other and isinstance(queue, cl.CommandQueue):
-        lease.use_on(queue)  # type: ignore[union-attr]
+    if lease is None or queue is lease.storage.allocator.device.public_queue:
+        return lease
+    if isinstance(queue, cl.CommandQueue):
+        lease.use_on(queue)
+    return None
 
 
 class _ObservedQueue:

@@ -10,6 +10,7 @@ from typing import Any
 
 import pyopencl as cl
 
+from memruntime.device import driver
 from memruntime.device.device import join_queues, own_reference
 from memruntime.interop.exposure import Exposure
 from memruntime.storage.replicas import follow_queues
@@ -23,6 +24,13 @@ _new_object: Any = cl.MemoryObject.from_int_ptr
 still_mapped: deque[Lease] = deque()
 
 
+class _Token:
+    """Hung on each of the program's objects for one queue, since those take no weak reference."""
+
+
+_tokens: weakref.WeakValueDictionary[int, _Token] = weakref.WeakValueDictionary()  # by address
+
+
 class Lease:
     """Hung on an exported object, which is `block` from `start` on. The export lasts as long.
 
@@ -34,6 +42,7 @@ class Lease:
         "__weakref__",
         "block",
         "exposures",
+        "first_use",
         "handle",
         "parent",
         "queues",
@@ -50,6 +59,7 @@ class Lease:
         self.parent: Lease | None = None  # of the buffer that this was cut from
         self.exposures: list[Exposure] = []
         self.queues: dict[int, cl.CommandQueue] = {}  # others, on which it is used
+        self.first_use: cl.Event | None = None  # on ours, and so behind the block's earlier users
         self.block = block
         block.pins += 1
 
@@ -63,13 +73,27 @@ class Lease:
     def use_on(self, queue: cl.CommandQueue) -> None:
         """From now on that queue may use the memory, so it follows what came before on ours."""
         device, address = self.storage.allocator.device, queue.int_ptr
-        if address != device.queue.int_ptr and address not in self.queues:
-            lent = weakref.ref(self.parent or self), self.block, self.queues
-            self.storage.allocator.runtime.on_other_queues.setdefault(id(self.queues), lent)
-            self.queues[address] = own = own_reference(queue)
+        if address == device.queue.int_ptr:
+            return
+        if "memruntime_token" not in vars(queue):
+            vars(queue)["memruntime_token"] = _tokens.setdefault(address, _Token())
+        if address in self.queues:
+            return
+        for dropped in [each for each in list(self.queues) if each not in _tokens]:
+            if (own := self.queues.get(dropped)) is not None:
+                follow_queues(device, {dropped: own})
+                self.queues.pop(dropped, None)
+        lent = weakref.ref(self.parent or self), self.block, self.queues
+        self.storage.allocator.runtime.on_other_queues.setdefault(id(self.queues), lent)
+        self.queues[address] = own = own_reference(queue)
+        if self.storage.replicas is not None:
             join_queues(own, device.queue)
-            if self.storage.replicas is not None:
-                self.storage.replicas.share_with(self.queues, id(self.queues))
+            self.storage.replicas.share_with(self.queues, id(self.queues))
+        elif self.first_use is None:
+            join_queues(own, device.queue)
+        elif self.first_use.command_execution_status > 0:
+            device.queue.flush()
+            driver.barrier(own, [self.first_use])
 
     def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
         try:

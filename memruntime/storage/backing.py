@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import Counter
 from collections.abc import Hashable
 from typing import Any
@@ -17,6 +18,7 @@ from memruntime.layout.dtypes import BYTE
 from memruntime.storage.runtime import Runtime
 
 _FREED_KEPT, _FREED_SHARE = 2 << 20, 32  # at least this, or this share of the pools
+_BYTES_A_SECOND = 16e9  # so that returning memory costs about what its first touch did
 
 
 class DeviceBacking:
@@ -29,6 +31,7 @@ class DeviceBacking:
             Counter()
         )  # the sizes of slabs that the C library may still hold
         self._freed_bytes = 0
+        self._worth_returning: float = _FREED_KEPT
 
     @property
     def lingering(self) -> int:
@@ -88,11 +91,13 @@ class DeviceBacking:
 
     def _return_freed(self) -> None:
         """Before growing by a size that the C library is not known to have at hand."""
-        kept = max(_FREED_KEPT, self._runtime.budget.reserved // _FREED_SHARE)
+        kept = max(self._worth_returning, self._runtime.budget.reserved // _FREED_SHARE)
         if self._freed_bytes - self.lingering > kept:
             return_freed_memory()
             self._freed.clear()
-            self._freed_bytes = self.lingering
+            self._freed_bytes, start = self.lingering, time.thread_time()
+            return_freed_memory()  # again, to time its walk through the program's own holes
+            self._worth_returning = max(_FREED_KEPT, (time.thread_time() - start) * _BYTES_A_SECOND)
 
     def _extent(self, block: Any) -> int:
         return int(block.size if self._runtime.debug else block.length)

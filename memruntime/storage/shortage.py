@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import time
 from collections.abc import Callable
 from math import prod
 
@@ -18,6 +19,7 @@ from memruntime.storage.replicas import follow_queues
 from memruntime.storage.runtime import Runtime, runtimes
 
 _HOLDERS_SHOWN = 5
+_LOOKS = 100  # at another manager's releases, in which an idle queue passes their markers
 
 
 def rescue(runtime: Runtime, retry: Callable[[], Block], nbytes: int) -> Block:
@@ -101,9 +103,9 @@ def _full_host(runtime: Runtime, error: OutOfMemoryError) -> str:
     return f"nothing more can spill to the host, where spill= allows {cap} ({error})"
 
 
-def _drop_caches(runtime: Runtime, nbytes: int) -> bool:
+def _drop_caches(runtime: Runtime, nbytes: int, wait: bool = True) -> bool:
     if not runtime.depth:
-        runtime.settle_transfers(wait=True)
+        runtime.settle_transfers(wait)
     for heap in list(runtime.heaps.values()):
         heap.settle()
         heap.pool.trim(compact=False)
@@ -111,15 +113,20 @@ def _drop_caches(runtime: Runtime, nbytes: int) -> bool:
         runtime.spill.drop_spare_copies(runtime.in_use)
     for host in runtime.host_pools():
         host.trim()
-    runtime.unrecorded(runtime.drain)  # a driver frees memory only after the commands that use it
+    if wait:  # a driver frees memory only after the commands that use it
+        runtime.unrecorded(runtime.drain)
+    for _ in range(0 if wait else _LOOKS):
+        if not runtime.budget.collect(wait=False) or not runtime.device.memory.releases.held:
+            break
+        time.sleep(0.002)
     return False
 
 
 def _drop_others_caches(runtime: Runtime, nbytes: int) -> bool:
-    """Unless the limit is what is short. A manager that is busy is skipped, and never waited for."""
+    """Unless the limit is what is short. Neither their locks nor their queues are waited for."""
     for each in runtimes() if runtime.budget.allows(nbytes) else ():
         if each is not runtime and not each.device.refusal:
-            if_free(each.lock, _drop_caches, each, 0)
+            if_free(each.lock, _drop_caches, each, 0, False)
     return False
 
 
