@@ -267,14 +267,27 @@ def test_equal_objects_that_differ_inside_are_told_apart(manager):
         runs.append(layer.amount)
         manager.compile(SOURCE).bump(4, layer.state, 1)
 
+    class Slotted:
+        __slots__ = ("amount", "state")
+        __eq__, __hash__, __init__ = Named.__eq__, Named.__hash__, Named.__init__
+
     fast, states = manager.capture(step), [manager.zeros(4), manager.zeros(4)]
-    for kind in Named, Layer:
+    for kind in Named, Slotted, Layer:
         runs, layers = [], [kind(1, states[0]), kind(1, states[1]), kind(1.0, states[1])]
         for layer in layers * 2:
             fast(layer)
         assert list(map(type, runs)) == [int, int, float]
     fast(Layer(1, states[0]))
-    assert (len(runs), states[0][0].item(), states[1][0].item()) == (3, 5, 8)
+    assert (len(runs), states[0][0].item(), states[1][0].item()) == (3, 7, 12)
+    for extra in {1}, (cycle := []):
+        cycle.append(cycle)
+        fast(Layer(2, states[0]))
+        held = dataclasses.make_dataclass("Held", [], bases=(Layer,), frozen=True)(2, states[0])
+        vars(held)["extra"] = extra
+        fast(held)
+    assert states[0][0] == 11
+    with pytest.raises(CaptureError, match="cannot take this Layer"):
+        fast(Layer(np.ones(1), states[0]))
 
 
 def test_subclasses_of_containers_stay_what_they_are(manager):
@@ -326,9 +339,10 @@ def test_host_arrays_stay_apart_from_their_uploads_at_any_depth(each_manager):
         return manager.asarray(host), returned, manager.asarray(copied), *batch
 
     fast = manager.capture(function)
+    nested = manager.capture(lambda host: fast(host))
     for seed in range(3):
         host = numbers(4, seed=seed)
-        for got, expected in zip(fast(host), function(host), strict=True):
+        for got, expected in zip(fast(host) + nested(host), function(host) * 2, strict=True):
             assert_same(got.numpy(), expected.numpy())
 
 

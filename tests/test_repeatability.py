@@ -469,7 +469,6 @@ def test_writing_a_constants_id_is_refused(manager):
         lambda x, outputs: [x],
         lambda x, outputs: {"y": x[::-1]},
         lambda x, outputs: mr.cast(x, "float32"),
-        lambda x, outputs: np.ones(4),
         lambda x, outputs: outputs.__setitem__(0, x),
     ],
 )

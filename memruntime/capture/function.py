@@ -18,7 +18,7 @@ from memruntime.capture.arena import Arena
 from memruntime.capture.elision import note_uses
 from memruntime.capture.keys import Arguments, Method, is_array
 from memruntime.capture.nests import contents, mapped
-from memruntime.capture.recording import ARGUMENT, Placeholder, Recording, Source
+from memruntime.capture.recording import ARGUMENT, Placeholder, Recording, Source, as_argument
 from memruntime.capture.replay import Replay
 from memruntime.capture.stopwatch import Stopwatch, Timing
 from memruntime.capture.values import Samples, Variable
@@ -109,14 +109,14 @@ class Captured:
                 return value
             tensor = self._manager.asarray(value)
             uploads.append(source := tensor.storage.source)
-            source.on_host = source.callers = True
-            return tensor
+            source.uploaded = True
+            return as_argument(tensor)
 
         try:
             return self._run_body(*mapped((args, kwargs), on_device))
         finally:
             for source in uploads:  # one that is returned is a tensor like any other
-                source.on_host = source.callers = False
+                source.uploaded = False
 
     def _run_body(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         before = contents((args, kwargs))
@@ -172,8 +172,7 @@ class Captured:
             argument = recording.argument(next(remaining))
             if isinstance(value, Samples):
                 return type(value)(argument.storage, value.layout)  # type: ignore[call-arg]
-            source = argument.storage.source
-            source.on_host = source.callers = not isinstance(value, Tensor)
+            argument.storage.source.uploaded = not isinstance(value, Tensor)
             return argument
 
         def described(value: Any) -> Any:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
 import types
 import weakref
+from collections import defaultdict
 from collections.abc import Hashable, Iterable
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 
-from memruntime.capture.nests import CONTAINERS, check_only_items
+from memruntime.capture.nests import CONTAINERS, check_only_items, slot_names
 from memruntime.capture.values import Samples, Variable, constant_key
 from memruntime.errors import ArgumentError, CaptureError
 from memruntime.host import in_flight
@@ -50,6 +52,8 @@ class Arguments:
             kind: Any = type(value)
             if kind not in CONTAINERS:
                 check_only_items(value)
+            if isinstance(value, defaultdict):
+                kind = kind, self._frozen(value.default_factory)
             if isinstance(value, dict):
                 return kind, *map(self._frozen, value), *map(self.key, value.values())
             return kind, *map(self.key, value)
@@ -59,7 +63,7 @@ class Arguments:
             return "array", ..., self.key(self._manager.asarray(value))
         return self._frozen(value)
 
-    def _frozen(self, value: Any) -> Hashable:
+    def _frozen(self, value: Any, within: tuple[int, ...] = ()) -> Hashable:
         """For what the function gets as it is. Equal objects may hold different tensors."""
         if type(value) is Variable:
             return id(value), Variable
@@ -70,20 +74,28 @@ class Arguments:
         if isinstance(value, np.void):
             in_flight.wait_for_values([value])
             return kind, value.dtype, value.tobytes()
-        if (parts := _parts(value)) is not None:
-            return kind, *map(self._frozen, parts)
+        if isinstance(value, (types.MethodType, Method)):
+            return kind, self._identity(value.__func__), self._identity(value.__self__)
+        if id(value) not in within and (parts := _parts(value)) is not None:
+            with contextlib.suppress(CaptureError):  # then it counts as a whole
+                return kind, *map(self._frozen, parts, repeat((*within, id(value))))
         try:
             hash(value)
         except TypeError:
-            if not isinstance(value, np.ndarray):
-                raise CaptureError(
-                    f"a captured function cannot take this {kind.__name__}, as a change to it would "
-                    "go unseen; pass tensors, arrays and plain values, alone or in tuples, lists "
-                    "and dicts"
-                ) from None
-        if not kind.__weakrefoffset__:
-            return kind, value
-        # An object has one such reference at a time, and no other gets its id while it is kept.
+            raise CaptureError(
+                f"a captured function cannot take this {kind.__name__}, as a change to it would go "
+                "unseen; pass tensors, arrays and plain values, alone or in tuples, lists and dicts"
+            ) from None
+        by_value = not kind.__weakrefoffset__ and kind.__eq__ is not object.__eq__
+        if by_value and id(value) not in within:
+            with contextlib.suppress(CaptureError):
+                return kind, value, self._frozen(_attributes(value), (*within, id(value)))
+        return self._identity(value)
+
+    def _identity(self, value: Any) -> Hashable:
+        """An object has one weak reference at a time, whose id no other gets while that is kept."""
+        if not type(value).__weakrefoffset__:
+            return type(value), value  # type: ignore[return-value]
         self.objects.append(weakref.ref(value))
         return id(self.objects[-1]), weakref.ref
 
@@ -102,17 +114,17 @@ def is_array(value: Any) -> bool:
 
 
 def _parts(value: Any) -> Iterable[Any] | None:
-    """All that there is to it, if it is of a kind that is often made anew for each call."""
-    if isinstance(value, (types.MethodType, Method)):
-        return value.__func__, value.__self__
-    if type(value) in (tuple, list, frozenset):
-        return value  # type: ignore[no-any-return]
-    if type(value) is dict:
-        return value.items()
-    if type(value) is slice:
-        return value.start, value.stop, value.step
-    options = getattr(type(value), "__dataclass_params__", None)
-    if options is None or not (options.frozen and options.eq):
+    """What it holds, if it is of a kind that is often made anew for each call."""
+    kind: Any = type(value)
+    if kind is dict:
+        return value.items()  # type: ignore[no-any-return]
+    items = value if isinstance(value, (tuple, list, frozenset)) else None
+    options = getattr(kind, "__dataclass_params__", None)
+    if items is None and kind is not slice and not (options and options.frozen and options.eq):
         return None
-    fields = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-    return *fields, getattr(value, "__dict__", None)
+    return *(items or ()), *_attributes(value)
+
+
+def _attributes(value: Any) -> list[Any]:
+    kind: Any = type(value)
+    return [getattr(value, name, None) for name in (*slot_names(kind), "__dict__")]

@@ -6,6 +6,7 @@ import functools
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from operator import is_
+from types import MemberDescriptorType
 from typing import Any
 
 from memruntime.errors import CaptureError
@@ -16,7 +17,8 @@ CONTAINERS = (tuple, list, dict)
 def check_only_items(container: Any) -> None:
     """For a subclass, which is rebuilt from its items."""
     kind: Any = type(container)
-    if _has_slots(kind) or (kind.__dictoffset__ and vars(container)):
+    has_slots = slot_names(kind) and any(vars(each).get("__slots__") for each in kind.__mro__)
+    if has_slots or (kind.__dictoffset__ and vars(container)):
         base = next(each for each in CONTAINERS if isinstance(container, each)).__name__
         raise CaptureError(
             f"a captured function cannot take or return this {kind.__name__}, a {base} with "
@@ -42,18 +44,19 @@ def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(value, tuple):
         items = [mapped(each, change) for each in value]
         return value if all(map(is_, items, value)) else tuple.__new__(kind, items)
-    changed = kind.__new__(kind)
+    base: Any = next(each for each in (list, OrderedDict, dict) if isinstance(value, each))
+    changed = base.__new__(kind)
     if isinstance(value, list):
         list.extend(changed, [mapped(each, change) for each in value])
         return changed
     if isinstance(value, defaultdict):
         changed.default_factory = value.default_factory
-    base: Any = OrderedDict if isinstance(value, OrderedDict) else dict
     for key, each in value.items():
         base.__setitem__(changed, key, mapped(each, change))
     return changed
 
 
 @functools.lru_cache(maxsize=256)
-def _has_slots(kind: type) -> bool:
-    return any(vars(each).get("__slots__") for each in kind.__mro__)
+def slot_names(kind: Any) -> tuple[str, ...]:
+    found = (pair for each in kind.__mro__ for pair in vars(each).items())
+    return tuple(name for name, member in found if isinstance(member, MemberDescriptorType))

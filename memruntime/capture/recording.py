@@ -39,8 +39,8 @@ class Source:
     line: str = ""
     released: bool = False
     needs_offset: bool = False  # the function has looked past this argument, at its Storage
-    on_host: bool = False  # it would be a host array, if the function were not recorded
-    callers: bool = False  # and the caller's own, which no command here can change
+    uploaded: bool = False  # the caller gave a host array, which no command here can change
+    copy_of: Source | None = None  # such an array, so that this would be one too
     inside: tuple[Source, int] | None = None  # another that holds its bytes, and their offset
     uses: list[tuple[int, Layout, int]] = field(default_factory=list)  # step, layout and intent
 
@@ -80,7 +80,7 @@ class Placeholder(Storage):
 
     @property
     def stands_for_array(self) -> bool:
-        return self.source.on_host
+        return (self.source.copy_of or self.source).uploaded
 
     def release(self) -> None:
         if self.source.kind == ARGUMENT:
@@ -110,10 +110,10 @@ class _Argument(Tensor):
 
     def copy(self, scope: str | None = None) -> Tensor:
         copied: Any = super().copy(scope)
-        if scope is not None or not self.storage.source.on_host:
+        if scope is not None or not self.storage.stands_for_array:
             return copied  # type: ignore[no-any-return]
-        copied.storage.source.on_host = True
-        return _BufferArgument(copied.storage, copied.layout)
+        copied.storage.source.copy_of = self.storage.source.copy_of or self.storage.source
+        return as_argument(copied)
 
 
 class _BufferArgument(_Argument, BufferView):
@@ -122,6 +122,10 @@ class _BufferArgument(_Argument, BufferView):
 
 class _TextureArgument(_Argument, TextureView):
     __slots__ = ()
+
+
+def as_argument(buffer: View) -> Tensor:
+    return _BufferArgument(buffer.storage, buffer.layout)
 
 
 class _NoEvent(Late):
@@ -215,7 +219,7 @@ class Recording:
             command = command._replace(action=CALL, detail=upload)
         views = [View(self.source_of(view.storage), view.layout) for view in command.views]
         for view, intent in zip(views, command.intents, strict=True):
-            if intent & REPLACE and view.storage.callers:
+            if intent & REPLACE and view.storage.uploaded:
                 self.refuse("writing to a host array that was an argument")
         label = self.label or f"{calling_line()}: {command}"
         self.steps.append(Step(command._replace(views=views), label))

@@ -12,7 +12,7 @@ from memruntime.errors import CaptureError
 from memruntime.storage.commands import Late
 from memruntime.storage.debug import calling_line
 
-_THEIR_OWN_KEY = frozenset((str, type(None), bytes, range, type(...)))
+_THEIR_OWN_KEY = frozenset((str, type(None), bytes, type(...)))
 _NUMBER_TYPES = bool, int, float, complex
 _BITS = struct.Struct("2d").pack
 
@@ -26,6 +26,8 @@ def constant_key(value: Any) -> Hashable:
         return tuple(map(constant_key, value))
     if kind is float or kind is bool or kind is complex:  # 0.0 is not -0.0, and NaN is NaN
         return kind, _BITS(value.real, value.imag)  # type: ignore[return-value]
+    if kind is range:  # two can be equal and still have other ends
+        return range, value.start, value.stop, value.step
     if kind is type and (value in _NUMBER_TYPES or issubclass(value, np.generic)):
         return type, value  # another class has attributes that can change
     if isinstance(value, np.dtype):

@@ -8,8 +8,6 @@ from functools import partial
 from operator import is_
 from typing import Any, ClassVar
 
-import numpy as np
-
 from memruntime.allocator import Allocator
 from memruntime.capture.nests import contents
 from memruntime.errors import ArgumentError, ArgumentTypeError, DTypeError, Error
@@ -126,14 +124,11 @@ def run_checked(
     returned: Any = kernel.run(context, given, inputs[:], *args, **kwargs)
     if returned is None and all(map(is_, given, outputs)):
         return
-    for each in contents([given, returned]):
-        is_other = isinstance(each, Tensor | Batch) and all(
-            each.storage is not output.storage for output in outputs
-        )
-        if is_other or isinstance(each, np.ndarray):
+    for each in contents([given[: len(outputs)], returned]):
+        if isinstance(each, Tensor | Batch) and not any(each.storage is o.storage for o in outputs):
             raise ArgumentError(
-                f"{kernel}.run returned an array or a tensor, or put one in `outputs`, that is none "
-                "of its outputs, which it must fill; use outputs[0].copy_from(...)"
+                f"{kernel}.run returned a tensor, or put one in `outputs`, that is none of its "
+                "outputs, which it must fill; use outputs[0].copy_from(...)"
             )
 
 
@@ -179,7 +174,8 @@ def _implied_by(
         for found, wanted in zip(layouts(out.layout)[:1], layouts(spec), strict=False)
         for name in ("scope", "normalized")
         if getattr(found, name) != getattr(wanted, name)
-        and named.keys().isdisjoint((name, "scope"))
+        and name not in named
+        and named.get("scope", found.scope) == found.scope
         and name in list(inspect.signature(kernel.setup).parameters)[2 + positional :]
     }
 
