@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from types import SimpleNamespace
 
 import pyopencl as cl
@@ -99,3 +100,35 @@ print(kernel_fault(manager.device))
     fault = run_script(source, mr.devices().index(manager.device), PATH=tmp_path)
     links = identity.is_pocl(manager.device) and shutil.which("ld") is not None
     assert "binutils" in fault or (fault.strip() == "None" and not links)
+
+
+@pytest.mark.parametrize("noticed_by", ["a build", "the command"])
+def test_a_compiler_that_breaks_later_is_doubted(manager, monkeypatch, tmp_path, noticed_by):
+    def fail(*arguments):
+        raise cl.RuntimeError("no compiler")
+
+    monkeypatch.setattr(verdicts, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(verdicts, "_known", dict(verdicts._known))
+    assert rig.kernel_fault(manager.device) is None
+    monkeypatch.setattr(driver, "build", fail)
+    assert rig.kernel_fault(manager.device) is None
+    if noticed_by == "a build":
+        with pytest.raises(mr.BuildError, match="fails on any kernel"):
+            manager.compile(f"kernel void k() {{}} // {tmp_path.name}")
+    else:
+        monkeypatch.setattr(discovery, "devices", lambda: [manager.device])
+        assert "fails on any kernel" in CliRunner().invoke(main, ["devices", "--json"]).output
+    assert "fails on any kernel" in rig.kernel_fault(manager.device)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="its caches are elsewhere")
+def test_a_cache_folder_that_cannot_be_written_does_no_harm(tmp_path):
+    (tmp_path / "file").touch()
+    script = """
+import memruntime as mr
+manager = mr.MemoryManager(paths="plain")
+out = manager.zeros(1, "int32")
+manager.compile("kernel void k(global int *out) { *out = 7; }").k(1, out)
+print(out.item())
+"""
+    assert run_script(script, XDG_CACHE_HOME=tmp_path / "file/cache", TMPDIR=tmp_path) == "7\n"

@@ -17,7 +17,8 @@ from memruntime.errors import BuildError
 
 _COMPILER_REMEDY = (
     "install a newer driver, such as PoCL (`apt install pocl-opencl-icd`, or "
-    "`conda install -c conda-forge pocl`), and binutils"
+    "`conda install -c conda-forge pocl`), and binutils; PoCL must also be able to write to "
+    "~/.cache/pocl, or else to POCL_CACHE_DIR"
 )
 
 SIGNATURES = "-cl-kernel-arg-info"
@@ -90,6 +91,7 @@ def no_3d_writes(device: cl.Device) -> str:
 
 def _explain(context: cl.Context, device: cl.Device, log: str) -> BuildError:
     if _attempt(context, device, "kernel void probe(global int *p) { *p = 1; }", "")[1] is not None:
+        rig.doubt(device)
         return BuildError(
             f"the compiler of {describe(device)} fails on any kernel; {_COMPILER_REMEDY}\n{log}"
         )

@@ -9,6 +9,7 @@ import numpy as np
 import pyopencl as cl
 
 from memruntime.device import embedded
+from memruntime.device.caches import avoid_unwritable_caches
 from memruntime.device.identity import (
     KINDS,
     describe,
@@ -47,6 +48,7 @@ _INSTALL = {
 def prepare_devices() -> list[cl.Device]:
     """Every device once, if there is any, made ready for builds by plain pyopencl too."""
     forking.starting_opencl()
+    avoid_unwritable_caches()
     found: dict[int, cl.Device] = {}
     for platform in _platforms():
         try:

@@ -98,6 +98,11 @@ def create_kernel(program: Any, name: str) -> Any:
     return sheltered(functools.partial(cl.Kernel, program, name))
 
 
+def stop_caching() -> None:
+    """As `PYOPENCL_NO_CACHE` does, which pyopencl has read by now."""
+    vars(cl)["_PYOPENCL_NO_CACHE"] = True
+
+
 def array_over(queue: Any, context: Any, data: Any, form: Any, offset: int, allocator: Any) -> Any:
     """A pyopencl array. Its constructor would check the shape again, which takes most of its time."""
     import pyopencl.array

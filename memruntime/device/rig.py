@@ -14,6 +14,7 @@ import numpy as np
 import pyopencl as cl
 
 from memruntime.device import driver, embedded, verdicts
+from memruntime.device.caches import avoid_unwritable_caches
 from memruntime.device.identity import driver_version, is_cpu, is_pocl
 from memruntime.errors import BuildError
 from memruntime.layout.dtypes import Array
@@ -29,6 +30,7 @@ class Rig:
     """Makes nothing until a probe runs. Each of its commands is over when the call returns."""
 
     def __init__(self, device: cl.Device, context: cl.Context | None = None) -> None:
+        avoid_unwritable_caches()
         embedded.name_the_processor(device)
         self.device = device
         self._context = context
@@ -105,12 +107,21 @@ def kernel_fault(device: cl.Device) -> str | None:
         return True
 
     try:
-        verdicts.remembered(device, "runs kernels" + " with no ld" * unlinked, runs)
+        verdicts.remembered(device, _runs_kernels(device), runs)
     except BuildError as error:
         return str(error)
     except cl.Error as error:
         return _NO_LINKER if unlinked else f"its driver fails: {error}"
     return None
+
+
+def doubt(device: cl.Device) -> None:
+    """Have `kernel_fault` look again, in later processes too: a compiler can break at any time."""
+    verdicts.forget(device, _runs_kernels(device))
+
+
+def _runs_kernels(device: cl.Device) -> str:
+    return "runs kernels" + " with no ld" * _lacks_linker(device)
 
 
 def _lacks_linker(device: cl.Device) -> bool:

@@ -27,9 +27,7 @@ def remembered(
 
     A probe raises if it cannot tell, as when a driver call fails. Nothing is then remembered.
     """
-    platform = device.platform
-    facts = name, version, platform.name, platform.version, device.name, device.version
-    question = ascii((*facts, device.driver_version, device.type, device.extensions)).encode()
+    question = _question(device, name, version)
     if question not in _known:
         file = _file(question)
         verdict = _load(file, question) if file else None
@@ -39,6 +37,20 @@ def remembered(
                 _store(file, _record(question, verdict))
         _known[question] = verdict
     return _known[question]
+
+
+def forget(device: cl.Device, name: str, *, version: object = 1) -> None:
+    question = _question(device, name, version)
+    _known.pop(question, None)
+    if file := _file(question):
+        with contextlib.suppress(OSError):
+            file.unlink()
+
+
+def _question(device: cl.Device, name: str, version: object) -> bytes:
+    platform = device.platform
+    facts = name, version, platform.name, platform.version, device.name, device.version
+    return ascii((*facts, device.driver_version, device.type, device.extensions)).encode()
 
 
 def _file(question: bytes) -> Path | None:

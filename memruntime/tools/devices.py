@@ -11,7 +11,7 @@ import pyopencl as cl
 
 from memruntime.allocators.stats import format_bytes
 from memruntime.device import discovery, identity
-from memruntime.device.rig import kernel_fault
+from memruntime.device.rig import doubt, kernel_fault
 from memruntime.errors import DeviceError
 from memruntime.layout.dtypes import TEXTURE_DTYPES
 from memruntime.layout.layout import Layout
@@ -28,6 +28,8 @@ def command(as_json: bool) -> None:
     An index or part of a name selects one: as --device, MEMRUNTIME_DEVICE or MemoryManager(device).
     """
     found = discovery.devices()
+    for device in found:
+        doubt(device)
     try:
         default = discovery.select()
     except DeviceError as error:  # this list is how the user mends that
