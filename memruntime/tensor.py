@@ -199,11 +199,11 @@ class Tensor(View):
         return self.transpose()
 
     def ravel(self) -> Tensor:
-        """A buffer of the elements in one axis: a view where there can be one, and else a copy."""
-        flat = self.layout.try_reshape((self.size,))
-        if flat is None:
+        """A buffer of the elements in one axis: as in NumPy, a view only if they are dense."""
+        if not self.layout.contiguous:
             return self.copy(GLOBAL).reshape(-1)
-        return self._derive(flat) if flat.scope == GLOBAL else self._derive(flat).view(scope=GLOBAL)
+        flat = self.reshape(self.size)
+        return flat if flat.scope == GLOBAL else flat.view(scope=GLOBAL)
 
     def view(
         self,

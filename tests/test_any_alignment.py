@@ -148,3 +148,9 @@ def test_a_constant_pointer_gets_no_buffer_past_the_limit(fresh, promise):
         out, blob[start : start + 8] = manager.empty(8), data
         kernel(8, out, manager.zeros(8), 1, blob[start : start + 8])
         assert_same(out, data)
+
+
+def test_the_report_names_the_option_beside_such_copies(fresh):
+    manager = fresh(record=True)
+    launch_on_a_blob(manager, manager.compile(PLAIN))
+    assert "any_alignment=True" in str(manager.allocator().report())

@@ -281,3 +281,15 @@ def test_the_scope_of_out_is_the_default(each_manager):
         assert_same(mr.resize(source, (2, 3), out=small).numpy(), mr.resize(source, (2, 3)).numpy())
     with pytest.raises(mr.ArgumentError, match="gives scope global, and out has"):
         mr.cast(source, "uint8", scope="global", out=texture)
+
+
+def test_float64_is_rounded_to_bfloat16_once(manager):
+    bfloat16 = pytest.importorskip("ml_dtypes").bfloat16
+    if not manager.device.double_fp_config:
+        pytest.skip("the device has no float64")
+    ties, nudge = np.array([1 + 1 / 256, 1 + 3 / 256]), 2.0**-40
+    values = np.concatenate([ties - nudge, ties, ties + nudge])
+    nearest = 1 + np.array([0, 2, 0, 4, 2, 4]) / 256
+    for sign in 1, -1:
+        result = mr.cast(manager.asarray(sign * values), bfloat16).numpy()
+        assert_same(result.astype("float64"), sign * nearest)

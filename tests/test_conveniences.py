@@ -98,10 +98,10 @@ def test_tensors_like_others(manager):
 
 
 @pytest.mark.parametrize("scope", ["global", TEXTURE, "global.texture-3d"])
-def test_ravel_is_a_view_where_it_can_be(any_manager, scope):
+def test_ravel_is_a_view_where_numpys_is(any_manager, scope):
     data = random_bits(np.random.default_rng(0), (2, 6, 5, 4), "int16")
     tensor = any_manager.asarray(data, scope=scope)
-    for key, is_view in (..., 1), (1, 1), (np.s_[..., 0], 1), (np.s_[:, 1:], 0), ((0,) * 4, 1):
+    for key, is_view in (..., 1), (1, 1), (np.s_[..., 0], 0), (np.s_[:, 1:], 0), ((0,) * 4, 1):
         flat = tensor[key].ravel()
         assert_same(flat.numpy(), data[key].ravel())
         assert (flat.storage is tensor.storage) == is_view

@@ -239,11 +239,10 @@ class Binder:
 
     def _copy(self, use: _Use, into: Any, to: Layout, out_of: Any, of: Layout) -> None:
         copy_blocks(use.view.storage.allocator, into, to, out_of, of)
-        traffic, layout = self._runtime.traffic, use.view.layout
-        traffic.add_hidden("copied_bytes", to.nbytes)
-        misaligned = layout.contiguous and layout.offset % self._device.memory.alignment
-        if misaligned and use.parameters[0].kind == POINTER and not self._any_alignment:
-            traffic.realigned_bytes += to.nbytes
+        layout = use.view.layout
+        misaligned = layout.contiguous and layout.offset % self._device.memory.alignment > 0
+        avoidable = misaligned and use.parameters[0].kind == POINTER and not self._any_alignment
+        self._runtime.traffic.add_hidden("copied_bytes", to.nbytes, avoidable)
 
 
 def _set_others(kernel: Any, others: Sequence[tuple[Parameter, Any]]) -> Callable[[], None] | None:

@@ -28,10 +28,11 @@ class RecordedTraffic(Traffic):
             log.add(current_site(DIRECTIONS[field]), grown)
         object.__setattr__(self, field, value)
 
-    def add_hidden(self, field: str, nbytes: int) -> None:
-        super().add_hidden(field, nbytes)
+    def add_hidden(self, field: str, nbytes: int, realigned: bool = False) -> None:
+        super().add_hidden(field, nbytes, realigned)
         if self.log is not None:
-            self.log.add(current_site(f"hidden copy, {DIRECTIONS[field]}"), nbytes)
+            what = "which any_alignment=True avoids" if realigned else DIRECTIONS[field]
+            self.log.add(current_site(f"hidden copy, {what}"), nbytes)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Traffic) and astuple(self) == astuple(other)

@@ -17,6 +17,7 @@ class Traffic:
     synced_bytes: int = 0
     realigned_bytes: int = 0  # of those copied: for launches on dense views at odd offsets
 
-    def add_hidden(self, field: str, nbytes: int) -> None:
+    def add_hidden(self, field: str, nbytes: int, realigned: bool = False) -> None:
         """Count a copy that the caller did not ask for."""
         object.__setattr__(self, field, getattr(self, field) + nbytes)
+        self.realigned_bytes += nbytes * realigned

@@ -46,7 +46,12 @@ static inline void cast_one(global const FROM *from, global TO *to, long at, REA
 #if TO_HALF
     vstore_half_rte(value, at, to);
 #elif TO_BFLOAT
-    const uint bits = as_uint((float)value);
+    const float narrow = value;
+    uint bits = as_uint(narrow);
+#if DOUBLE  // rounding to float must not make a tie
+    const REAL beyond = narrow < 0 ? narrow - value : value - narrow;
+    if ((bits & 0xffff) == 0x8000) bits += (beyond > 0) - (beyond < 0);
+#endif
     to[at] = value != value ? bits >> 16 | 0x40 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // to even
 #elif TO_INTEGER
     const TO low = (TO)-1 < 0 ? (TO)((ulong)1 << (8 * sizeof(TO) - 1)) : 0, high = ~low;

@@ -11,7 +11,7 @@ _MEANINGS = {
     "memruntime run": "the unchanged program under that command, if it uses one in-order queue",
     "pooled": "if every block were a memruntime tensor, on the default allocator",
     "naive": "the same on the naive allocator, which keeps nothing",
-    "pyopencl": "if every block came from one pyopencl MemoryPool",
+    "pyopencl": "if every block came from one pyopencl MemoryPool, with its default bins",
 }
 
 
