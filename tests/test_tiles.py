@@ -15,7 +15,7 @@ import pytest
 import tiling
 import zarr
 from oracle import assert_same, random_bits
-from tiling import neighbours, numbers, plus_one, stencil
+from tiling import neighbours, numbers, on_each, plus_one, stencil
 
 import memruntime as mr
 from memruntime.tiles import progress
@@ -126,7 +126,7 @@ def test_files_through_two_small_managers(limited, tmp_path, kind):
         source, out = make("source", (16, 16, 16)), make("out", (15, 21, 25))
         source[...] = data
         managers = [limited("1MiB"), limited("512KiB")]
-        mr.map_tiles(stencil(2), source, out=out, halo=2, managers=managers)
+        mr.map_tiles(on_each(managers, stencil(2)), source, out=out, halo=2, managers=managers)
         assert_same(out[...], neighbours(data, 2))
     assert all(manager.traffic.uploaded_bytes for manager in managers)
 
@@ -251,7 +251,8 @@ def test_a_free_manager_takes_the_next_tile(limited):
         assert tile.manager is fast or finished.wait(PATIENCE)
         return tile
 
-    assert_same(mr.map_tiles(function, data, tile=(1, 8), managers=[slow, fast]), data)
+    both = [slow, fast]
+    assert_same(mr.map_tiles(on_each(both, function), data, tile=(1, 8), managers=both), data)
     assert 1 <= calls.count(slow) <= 2
 
 

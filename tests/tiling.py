@@ -1,5 +1,6 @@
 """Functions for `map_tiles` and their answers, and scenarios that need a process of their own."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -39,6 +40,20 @@ def neighbours(array, halo):
 
 def stencil(halo):
     return lambda tile: tile.manager.asarray(neighbours(tile, halo))
+
+
+def on_each(managers, function):
+    """No manager finishes a tile until all have begun one, so a late thread still gets its turn."""
+    barrier, begun = threading.Barrier(len(managers)), set()
+
+    @functools.wraps(function)
+    def call(tile, **origin):
+        if tile.manager not in begun:
+            begun.add(tile.manager)
+            barrier.wait(30)
+        return function(tile, **origin)
+
+    return call
 
 
 def numbers(*shape):
@@ -105,7 +120,8 @@ def use_every_device():
         seen.add((tile.manager.device, threading.get_ident()))
         return plus_one(tile)
 
-    assert (mr.map_tiles(function, data, tile=(4, 64), managers=managers) == data + 1).all()
+    result = mr.map_tiles(on_each(managers, function), data, tile=(4, 64), managers=managers)
+    assert (result == data + 1).all()
     assert len(seen) == len(managers)
     assert not {"dask", "distributed", "rich"} & set(sys.modules)
 
