@@ -101,3 +101,14 @@ def test_flat_copies_fills_and_broadcasts(any_manager, scope):
         raw(expected)[...] = raw(value)
         assert_same(tensor.numpy(), model)
         check_bytes()
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "float32", "complex128"])
+def test_long_rows_are_streamed_from_any_place_to_any(managers, dtype):
+    manager, rng = managers("eager"), np.random.default_rng(0)
+    data, expected = (random_bits(rng, (9, 400), dtype) for _ in range(2))
+    source, target = manager.asarray(data), manager.asarray(expected)
+    for of, to, width in (0, 0, 384), (3, 64, 257), (64, 5, 331), (1, 1, 399):
+        target[1:, to : to + width] = source[:-1, of : of + width]
+        expected[1:, to : to + width] = data[:-1, of : of + width]
+        assert_same(target.numpy(), expected)

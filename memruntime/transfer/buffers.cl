@@ -36,6 +36,8 @@ typedef struct {
 
 #if defined(TILES)
 
+#include "stream_line.cl"
+
 // Short steps may be fixed at build time, which lets the compiler vectorise interleaved channels.
 #ifndef FROM0
 #define FROM0 from0
@@ -99,7 +101,13 @@ kernel void copy(ARGUMENTS) {
         global const UNIT *a = in + j * FROM1;
         global UNIT *b = out + j * TO1;
         if (TO0 == 1 && FROM0 == 1) {
-            for (long i = 0; i < count0; i++) b[i] = a[i];
+            long i = 0;
+#ifdef STREAM
+            for (; i < count0 && (size_t)(b + i) % 64; i++) b[i] = a[i];
+            for (; i + 64 / sizeof(UNIT) <= count0; i += 64 / sizeof(UNIT))
+                stream_line((global uchar *)(b + i), (global const uchar *)(a + i));
+#endif
+            for (; i < count0; i++) b[i] = a[i];
         } else if (TO0 != 1 && sizeof(UNIT) > 1) {
             // Vectors would be stored by scattering, which takes up to three times as long.
 #pragma clang loop vectorize(disable) unroll_count(8)

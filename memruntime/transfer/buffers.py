@@ -22,6 +22,7 @@ _CPU_RANK = 6  # one build serves all ranks up to this
 _CPU_TILE_BYTES = 64 << 10
 _TURNED_TILE = 128, 128
 _WORTH_A_BUILD = 1 << 20  # bytes from which a CPU copy gets a kernel of its own
+_WORTH_STREAMING = 256  # bytes in a row
 
 Axis = tuple[int, int, int]  # length, target stride, source stride
 
@@ -43,7 +44,8 @@ def copy_regions(device: Device, target: Any, to: Layout, source: Any, of: Layou
     source_start += of.offset
     if not (to.contiguous and of.contiguous):
         alignment, group = gcd(16, target_start, source_start), device.group
-        while (plan := _plan(to.form, of.form, alignment, group)).unit:
+        streamed = to.nbytes >= device.streamer.from_bytes
+        while (plan := _plan(to.form, of.form, alignment, group, streamed)).unit:
             kernels = device.builtins.get(SOURCE, "copy", plan.options)
             if group > kernels.group_limit:
                 group = device.group_for(kernels)
@@ -61,7 +63,7 @@ def copy_regions(device: Device, target: Any, to: Layout, source: Any, of: Layou
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(target: Form, source: Form, alignment: int, group: int) -> _Plan:
+def _plan(target: Form, source: Form, alignment: int, group: int, streamed: bool) -> _Plan:
     """`group` is the work-group size on a GPU, and 0 on a CPU."""
     shape, to, of, itemsize = target.shape, target.strides, source.strides, target.dtype.itemsize
     target_shift = source_shift = 0
@@ -84,6 +86,7 @@ def _plan(target: Form, source: Form, alignment: int, group: int) -> _Plan:
         axes.insert(0, (run // unit, 1, 1))
     count = prod(axis[0] for axis in axes)
     options, items, tile = (_shape_for_gpu if group else _shape_for_cpu)(axes, unit, group)
+    options += " -DSTREAM" * (streamed and not group and run >= _WORTH_STREAMING)
     index = "uint" if group and count < 1 << 31 else "ulong"
     lengths, target_steps, source_steps = zip(*axes, strict=True)
     fields = count, *tile, *lengths, *source_steps, *target_steps
