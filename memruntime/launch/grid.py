@@ -37,9 +37,7 @@ def is_plain(size: Any) -> bool:
 
 
 def _lengths(given: Any, what: str) -> Shape:
-    if type(given) is int:
-        return (given,)
-    return given if is_plain(given) else integers(given, what)
+    return given if type(given) is tuple and is_plain(given) else integers(given, what)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -98,13 +98,7 @@ class Layout:
 
     def reshape(self, *shape: Any) -> Layout:
         wanted = rules.integers(shape[0] if len(shape) == 1 else shape, "a shape")
-        reshaped = self.try_reshape(rules.resolve_shape(wanted, self.size))
-        if reshaped is None:
-            raise ArgumentError(
-                f"a view of shape {self.shape} and strides {self.strides} cannot take shape "
-                f"{wanted} without a copy; call .copy() first"
-            )
-        return reshaped
+        return placed(_reshaped(self.form, wanted), self.offset)
 
     def try_reshape(self, shape: Shape) -> Layout | None:
         strides = (
@@ -118,15 +112,7 @@ class Layout:
         given = axes[0] if len(axes) == 1 else axes or None
         if given is None:
             return self.derive(self.shape[::-1], self.strides[::-1], self.offset)
-        order = [rules.as_axis(axis, self.ndim) for axis in rules.integers(given, "the axes")]
-        if sorted(order) != list(range(self.ndim)):
-            raise ArgumentError(f"axes {given} must name each of the {self.ndim} axes once")
-        shape, strides = self.shape, self.strides
-        return self.derive(
-            tuple(shape[axis] for axis in order),
-            tuple(strides[axis] for axis in order),
-            self.offset,
-        )
+        return placed(_transposed(self.form, rules.integers(given, "the axes")), self.offset)
 
     @property
     def T(self) -> Layout:
@@ -267,6 +253,27 @@ def _indexed(form: Form, offset: int, key: Any) -> tuple[Form, int]:
 @functools.lru_cache(maxsize=1024)
 def _first_row(form: Form) -> Form:
     return _indexed(form, 0, 0)[0]
+
+
+@functools.lru_cache(maxsize=1024)
+def _reshaped(form: Form, wanted: Shape) -> Form:
+    reshaped = placed(form, 0).try_reshape(rules.resolve_shape(wanted, form.size))
+    if reshaped is None:
+        raise ArgumentError(
+            f"a view of shape {form.shape} and strides {form.strides} cannot take shape "
+            f"{wanted} without a copy; call .copy() first"
+        )
+    return reshaped.form
+
+
+@functools.lru_cache(maxsize=1024)
+def _transposed(form: Form, axes: Shape) -> Form:
+    rank = len(form.shape)
+    order = [rules.as_axis(axis, rank) for axis in axes]
+    if sorted(order) != list(range(rank)):
+        raise ArgumentError(f"axes {axes} must name each of the {rank} axes once")
+    shape, strides = (tuple(each[axis] for axis in order) for each in (form.shape, form.strides))
+    return form_of(shape, strides, form.dtype, form.scope, form.normalized)
 
 
 def is_dense(layout: Layout) -> bool:

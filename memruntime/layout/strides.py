@@ -27,19 +27,17 @@ def integer(value: Any, what: str) -> int:
 
 def integers(values: Any, what: str) -> Shape:
     """One integer or a sequence of them, as a tuple."""
+    if type(values) is int:
+        return (values,)
     try:
-        return tuple(
-            map(
-                operator.index,
-                values if type(values) is tuple or np.iterable(values) else (values,),
-            )
-        )
+        listed = values if type(values) is tuple or np.iterable(values) else (values,)
+        return tuple(map(operator.index, listed))
     except TypeError:
         raise ArgumentTypeError(f"{what} must be made of integers, not {values!r}") from None
 
 
 def as_shape(shape: ShapeLike) -> Shape:
-    result = (shape,) if type(shape) is int else integers(shape, "a shape")
+    result = integers(shape, "a shape")
     if len(result) > MAX_RANK:
         raise ArgumentError(f"a shape has at most {MAX_RANK} axes, not {len(result)}")
     for length in result:
@@ -98,19 +96,27 @@ def index(shape: Shape, strides: Shape, key: Any) -> tuple[Shape, Shape, int, li
     if used > len(shape):
         raise IndexingError(f"too many indices: {used} for a tensor of rank {len(shape)}")
     dropped = []
-    new_shape: list[int] = []
-    new_strides: list[int] = []
+    new_shape: Shape = ()
+    new_strides: Shape = ()
     axis = shift = 0
     for item in items:
-        if isinstance(item, slice):
-            start, length, step = _slice(item, shape[axis])
-            new_shape.append(length)
-            new_strides.append(strides[axis] * step)
-            shift += strides[axis] * start
+        if type(item) is slice:
+            try:
+                start, stop, step = item.indices(shape[axis])
+            except ValueError:
+                raise ArgumentError("a slice's step cannot be 0") from None
+            except TypeError:
+                message = f"a slice's bounds must be integers or None: {item}"
+                raise ArgumentTypeError(message) from None
+            count, stride = -((start - stop) // step), strides[axis]
+            if count > 0:
+                shift += stride * start
+            new_shape += (count if count > 0 else 0,)
+            new_strides += (stride * step if count > 1 else stride,)
             axis += 1
         elif item is None:
-            new_shape.append(1)
-            new_strides.append(0)
+            new_shape += (1,)
+            new_strides += (0,)
         elif item is ...:
             end = axis + len(shape) - used
             new_shape += shape[axis:end]
@@ -120,18 +126,7 @@ def index(shape: Shape, strides: Shape, key: Any) -> tuple[Shape, Shape, int, li
             shift += strides[axis] * _position(item, shape[axis], axis)
             dropped.append(axis)
             axis += 1
-    return (*new_shape, *shape[axis:]), (*new_strides, *strides[axis:]), shift, dropped
-
-
-def _slice(item: slice, length: int) -> tuple[int, int, int]:
-    try:
-        picked = range(*item.indices(length))
-    except ValueError:
-        raise ArgumentError("a slice's step cannot be 0") from None
-    except TypeError:
-        raise ArgumentTypeError(f"a slice's bounds must be integers or None: {item}") from None
-    count = len(picked)
-    return (picked.start if count else 0), count, (picked.step if count > 1 else 1)
+    return new_shape + shape[axis:], new_strides + strides[axis:], shift, dropped
 
 
 def _position(item: Any, length: int, axis: int) -> int:
