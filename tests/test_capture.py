@@ -290,6 +290,25 @@ def test_equal_objects_that_differ_inside_are_told_apart(manager):
         fast(Layer(np.ones(1), states[0]))
 
 
+def test_a_method_counts_by_its_object_as_that_would(manager):
+    @dataclasses.dataclass(frozen=True, slots=True)
+    class Option:
+        amounts: object = dataclasses.field(compare=False)
+
+        def first(self):
+            runs.append(1)
+            return float(self.amounts[0])
+
+    x, runs = manager.zeros(4), []
+    by_method = manager.capture(lambda method: plus(x, method()))
+    by_object = manager.capture(lambda option: plus(x, option.first()))
+    for amount in 1, 2, 1:
+        assert by_method(Option([amount]).first)[0] == amount
+    assert len(runs) == 2
+    for option in [Option(np.full(1, amount)) for amount in (1, 2, 3)]:
+        assert by_method(option.first)[0] == by_object(option)[0] == option.amounts[0]
+
+
 def test_subclasses_of_containers_stay_what_they_are(manager):
     class Options(dict):
         __getattr__ = dict.__getitem__

@@ -138,15 +138,40 @@ def test_another_queue_waits_for_no_more_than_the_first_use_on_ours(fresh, block
         assert (array.get(queue=queue) == 3).all()
 
 
+def test_a_queue_that_adopt_was_given_is_not_forgotten(fresh):
+    manager = fresh()
+    array, named = made_on(manager, manager.queue).fill(0), cl.CommandQueue(manager.context)
+    tensor = manager.adopt(array, queue=named)
+    for _ in range(3):
+        array.get(queue=cl.CommandQueue(manager.context))
+        tensor.numpy()
+    raw = cl.Buffer.from_int_ptr(array.data.int_ptr)  # whose commands we do not see
+    start_slowly(named, raw, 20_000_000)
+    cl.enqueue_fill_buffer(named, raw, np.uint32(7), 0, 4000)
+    assert (tensor.numpy() == 7).all()
+
+
+def test_a_dropped_queue_with_work_left_holds_nothing_up(fresh, blocked):
+    manager = fresh()
+    array, queue = made_on(manager, manager.queue).fill(3), cl.CommandQueue(manager.context)
+    other = cl.Buffer(manager.context, cl.mem_flags.READ_WRITE, 4000)
+    manager.finish()
+    with blocked(cl.CommandQueue.from_int_ptr(queue.int_ptr)):
+        cl.enqueue_copy(queue, other, array.data)
+        del queue
+        array.with_queue(cl.CommandQueue(manager.context))
+        assert manager.zeros(4, "uint8").numpy().tolist() == [0] * 4
+
+
 def test_an_export_forgets_the_queues_that_the_program_has_dropped(fresh, monkeypatch):
     manager, markers, marker = fresh(), [], driver.marker
     tensor = manager.zeros(1000, "uint32")
     array = tensor.to_pyopencl()
-    for value in range(30):
+    for value in range(60):
         with cl.CommandQueue(manager.context) as queue:
             array.with_queue(queue).set(np.full(1000, value, "uint32"))
     monkeypatch.setattr(driver, "marker", lambda *args: markers.append(1) or marker(*args))
-    assert (tensor.numpy() == 29).all() and 0 < len(markers) < 10
+    assert (tensor.numpy() == 59).all() and 0 < len(markers) < 60
 
 
 @pytest.mark.parametrize(

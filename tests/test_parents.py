@@ -30,8 +30,8 @@ class Watch:
             self._check(kernel.function_name, self._arguments.pop(kernel.int_ptr, {}).values())
             return launch(queue, kernel, *rest)
 
-        def lending(lease, queue):
-            use_on(lease, queue)
+        def lending(lease, queue, **options):
+            use_on(lease, queue, **options)
             if lease.queues and (family := _family(lease.handle)) and family[1]:
                 self._elsewhere.append((weakref.ref(lease), family[1], lease.block))
 

@@ -75,7 +75,11 @@ class Arguments:
             in_flight.wait_for_values([value])
             return kind, value.dtype, value.tobytes()
         if isinstance(value, (types.MethodType, Method)):
-            return kind, self._identity(value.__func__), self._identity(value.__self__)
+            function = self._identity(value.__func__)
+            try:
+                return kind, function, self._frozen(value.__self__, within)
+            except CaptureError:
+                return kind, function, self._identity(value.__self__)
         if id(value) not in within and (parts := _parts(value)) is not None:
             with contextlib.suppress(CaptureError):  # then it counts as a whole
                 return kind, *map(self._frozen, parts, repeat((*within, id(value))))
@@ -89,13 +93,14 @@ class Arguments:
         by_value = not kind.__weakrefoffset__ and kind.__eq__ is not object.__eq__
         if by_value and id(value) not in within:
             with contextlib.suppress(CaptureError):
-                return kind, value, self._frozen(_attributes(value), (*within, id(value)))
+                inside = _attributes(value) if slot_names(kind) else repr(value)
+                return kind, value, self._frozen(inside, (*within, id(value)))
         return self._identity(value)
 
     def _identity(self, value: Any) -> Hashable:
         """An object has one weak reference at a time, whose id no other gets while that is kept."""
         if not type(value).__weakrefoffset__:
-            return type(value), value  # type: ignore[return-value]
+            return types.MethodType(id, value)  # which holds it, and compares it with `is`
         self.objects.append(weakref.ref(value))
         return id(self.objects[-1]), weakref.ref
 

@@ -20,7 +20,7 @@ def avoid_unwritable_caches() -> None:
     home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     if not (_can_write(home / "pytools") and _can_write(home / "pyopencl")):
         driver.stop_caching()
-    if "POCL_CACHE_DIR" not in os.environ and not _can_write(home / "pocl" / "kcache"):
+    if not _can_write(Path(os.environ.get("POCL_CACHE_DIR") or home / "pocl" / "kcache")):
         with contextlib.suppress(OSError):
             os.environ["POCL_CACHE_DIR"] = _private_folder()
 

@@ -113,7 +113,7 @@ def _adopted(heap: Heap, memory: Any, layout: Layout, queue: Any) -> Any:
         if own and lease is not None:
             replicas, start = _own(lease, memory, layout), lease.start
             if other is not None:
-                lease.use_on(other)
+                lease.use_on(other, for_good=True)
         else:
             replicas, start = _foreign(heap, memory, layout, lease)
             if other is not None and other.int_ptr not in replicas.sharers:

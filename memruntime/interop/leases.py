@@ -70,22 +70,38 @@ class Lease:
         wrapped.memruntime_lease = self
         return wrapped
 
-    def use_on(self, queue: cl.CommandQueue) -> None:
-        """From now on that queue may use the memory, so it follows what came before on ours."""
-        device, address = self.storage.allocator.device, queue.int_ptr
-        if address == device.queue.int_ptr:
+    def use_on(self, queue: cl.CommandQueue, for_good: bool = False) -> None:
+        """From now on that queue may use the memory, so it follows what came before on ours.
+
+        Unless it is named `for_good`, that ends once the program has dropped it and it is idle.
+        """
+        address = queue.int_ptr
+        if address == self.storage.allocator.device.queue.int_ptr:
             return
         if "memruntime_token" not in vars(queue):
             vars(queue)["memruntime_token"] = _tokens.setdefault(address, _Token())
-        if address in self.queues:
-            return
-        for dropped in [each for each in list(self.queues) if each not in _tokens]:
-            if (own := self.queues.get(dropped)) is not None:
-                follow_queues(device, {dropped: own})
-                self.queues.pop(dropped, None)
+        if (own := self.queues.get(address)) is None:
+            self._forget_dropped()
+            own = self._begin_on(queue)
+        vars(own).pop("memruntime_end", None)
+        if for_good:
+            vars(own)["memruntime_token"] = vars(queue)["memruntime_token"]
+
+    def _forget_dropped(self) -> None:
+        for address, own in list(self.queues.items()):
+            if address in _tokens:
+                continue
+            if (end := vars(own).get("memruntime_end")) is None:
+                end = vars(own)["memruntime_end"] = driver.marker(own)
+                own.flush()
+            if end.command_execution_status <= 0:
+                self.queues.pop(address, None)
+
+    def _begin_on(self, queue: cl.CommandQueue) -> cl.CommandQueue:
+        device = self.storage.allocator.device
         lent = weakref.ref(self.parent or self), self.block, self.queues
         self.storage.allocator.runtime.on_other_queues.setdefault(id(self.queues), lent)
-        self.queues[address] = own = own_reference(queue)
+        self.queues[queue.int_ptr] = own = own_reference(queue)
         if self.storage.replicas is not None:
             join_queues(own, device.queue)
             self.storage.replicas.share_with(self.queues, id(self.queues))
@@ -94,6 +110,7 @@ class Lease:
         elif self.first_use.command_execution_status > 0:
             device.queue.flush()
             driver.barrier(own, [self.first_use])
+        return own
 
     def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
         try:

@@ -91,7 +91,10 @@ class DeviceBacking:
 
     def _return_freed(self) -> None:
         """Before growing by a size that the C library is not known to have at hand."""
-        kept = max(self._worth_returning, self._runtime.budget.reserved // _FREED_SHARE)
+        budget = self._runtime.budget
+        kept = max(self._worth_returning, budget.reserved // _FREED_SHARE)
+        if budget.limit is not None:
+            kept = min(kept, max(_FREED_KEPT, budget.limit // 8))
         if self._freed_bytes - self.lingering > kept:
             return_freed_memory()
             self._freed.clear()
