@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections import Counter, deque
 from dataclasses import dataclass
 
@@ -13,6 +14,8 @@ import pyopencl as cl
 
 from memruntime.device import driver
 from memruntime.host import forking
+
+_IDLE_SECONDS = 0.1
 
 
 @dataclass(slots=True)
@@ -64,6 +67,14 @@ class Releases:
         if count:
             self._queue.finish()
         self.collect(count)
+
+    def wait_if_idle(self) -> None:
+        """As `wait`, but for no longer than an idle queue takes to pass the markers."""
+        deadline = time.monotonic() + _IDLE_SECONDS
+        self.collect()
+        while self.held and self.held[0].marker is not None and time.monotonic() < deadline:
+            time.sleep(0.001)
+            self.collect()
 
     def close(self) -> None:
         self._closed = True

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import time
 from collections.abc import Callable
 from math import prod
 
@@ -19,7 +18,6 @@ from memruntime.storage.replicas import follow_queues
 from memruntime.storage.runtime import Runtime, runtimes
 
 _HOLDERS_SHOWN = 5
-_LOOKS = 100  # at another manager's releases, in which an idle queue passes their markers
 
 
 def rescue(runtime: Runtime, retry: Callable[[], Block], nbytes: int) -> Block:
@@ -115,10 +113,9 @@ def _drop_caches(runtime: Runtime, nbytes: int, wait: bool = True) -> bool:
         host.trim()
     if wait:  # a driver frees memory only after the commands that use it
         runtime.unrecorded(runtime.drain)
-    for _ in range(0 if wait else _LOOKS):
-        if not runtime.budget.collect(wait=False) or not runtime.device.memory.releases.held:
-            break
-        time.sleep(0.002)
+    else:
+        runtime.device.memory.releases.wait_if_idle()
+        runtime.device.memory.sub_buffers.collect()
     return False
 
 
