@@ -252,3 +252,16 @@ def test_an_array_may_outlive_the_with_of_its_queue(manager):
         array = cl.array.empty(queue, 10, "float32", allocator=allocator)
     del array
     assert allocator.stats().requested_bytes == 0
+
+
+@pytest.mark.parametrize("paths", ["", "plain"])
+@pytest.mark.parametrize(("stop", "odd"), [(1868, np.s_[1870:1880:2]), (40, np.s_[50:4000:2])])
+def test_a_write_to_an_image_reaches_a_handle_beside_a_stand_in(fresh, paths, stop, odd):
+    manager = fresh(paths=paths)
+    flat = manager.zeros(4080, "uint8")
+    texture = flat.reshape(170, 8, 3).view(scope=TEXTURE)
+    for first, second in (odd, np.s_[:stop]), (np.s_[:stop], odd):
+        with flat[first].handle(), flat[second].handle():
+            data = np.random.default_rng(first.stop).integers(1, 256, texture.shape, "uint8")
+            texture.copy_from(data)
+            assert_same(flat.numpy(), data.ravel())

@@ -23,6 +23,8 @@ class Exposure:
 
     __slots__ = ("block", "host", "start", "stop", "users")
 
+    in_place = True
+
     def __init__(self, block: Any, start: int, stop: int, host: bool) -> None:
         self.block, self.start, self.stop, self.host = block, start, stop, host
         self.users = 1
@@ -69,6 +71,8 @@ class StandIn:
 
     It is copied back before each command on the view's bytes, and refreshed after each write.
     """
+
+    in_place = False
 
     def __init__(self, replicas: Replicas, view: View, dense: View) -> None:
         self.start, self.stop = view.layout.start, view.layout.stop

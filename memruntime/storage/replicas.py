@@ -56,6 +56,8 @@ class Home(Protocol):
 class Watcher(Protocol):
     """Is told before and after each use of bytes near its own: an export, or a transfer."""
 
+    in_place: bool  # it submits no commands, and `before` takes its bytes to be current
+
     @property
     def start(self) -> int: ...
 
@@ -178,6 +180,12 @@ class Replicas:
     def end_write(self, block: Block, layout: Layout) -> None:
         alone = frozenset((block,))
         self.holders.change(layout.start, layout.stop, lambda group: alone)
+
+    def refresh_exports(self, layout: Layout) -> None:
+        """After a write, and before any `close`: another watcher's command would undo it."""
+        for watcher in self._watching(layout):
+            if watcher.in_place:
+                watcher.after(self, layout, True)
 
     def close(self, layout: Layout, wrote: int) -> None:
         queue = self.home.device.queue

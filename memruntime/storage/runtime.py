@@ -346,12 +346,18 @@ class Runtime:
 
 def _close(opened: list[tuple[Replicas, Layout, int]]) -> None:
     try:
-        for replicas, layout, wrote in opened:
-            replicas.close(layout, wrote)
+        _close_each(opened)
     except BaseException:  # one failure must not leave an export behind
-        for replicas, layout, wrote in opened:
-            replicas.close(layout, wrote)
+        _close_each(opened)
         raise
+
+
+def _close_each(opened: list[tuple[Replicas, Layout, int]]) -> None:
+    for replicas, layout, wrote in opened:
+        if wrote and replicas.images and replicas.watchers.classes:
+            replicas.refresh_exports(layout)
+    for replicas, layout, wrote in opened:
+        replicas.close(layout, wrote)
 
 
 def _ready_now(view: View, intent: int) -> Block:

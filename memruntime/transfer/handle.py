@@ -129,6 +129,8 @@ class Stage:
 class Landing:
     """Watches the bytes [start, stop), and calls `land()` before their next use."""
 
+    in_place = False
+
     def __init__(
         self, stage: Stage, replicas: Replicas, start: int, stop: int, land: Callable[[], None]
     ) -> None:
