@@ -107,7 +107,7 @@ def kernel_fault(device: cl.Device) -> str | None:
         return True
 
     try:
-        verdicts.remembered(device, _runs_kernels(device), runs)
+        verdicts.remembered(device, _runs_kernels(unlinked), runs)
     except BuildError as error:
         return str(error)
     except cl.Error as error:
@@ -117,11 +117,11 @@ def kernel_fault(device: cl.Device) -> str | None:
 
 def doubt(device: cl.Device) -> None:
     """Have `kernel_fault` look again, in later processes too: a compiler can break at any time."""
-    verdicts.forget(device, _runs_kernels(device))
+    verdicts.forget(device, _runs_kernels(_lacks_linker(device)))
 
 
-def _runs_kernels(device: cl.Device) -> str:
-    return "runs kernels" + " with no ld" * _lacks_linker(device)
+def _runs_kernels(unlinked: bool) -> str:
+    return "runs kernels" + " with no ld" * unlinked
 
 
 def _lacks_linker(device: cl.Device) -> bool:

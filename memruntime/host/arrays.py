@@ -112,7 +112,7 @@ def _holds_arrays(nested: Any) -> bool:
     if any(issubclass(kind, np.ndarray) for kind in kinds):
         for item in nested:
             if isinstance(item, np.ndarray):
-                as_source(item)  # refuses a masked one
+                as_source(item, wait=False)  # refuses a masked one
     if not all(issubclass(kind, _PYTHON_VALUES) for kind in kinds):
         return True
     has_lists = any(issubclass(kind, (list, tuple)) for kind in kinds)

@@ -27,9 +27,7 @@ class DeviceBacking:
         self._device = runtime.device
         self._releases = runtime.device.memory.releases
         self._account = object()
-        self._freed: Counter[int] = (
-            Counter()
-        )  # the sizes of slabs that the C library may still hold
+        self._freed: Counter[int] = Counter()  # sizes that the C library may still hold
         self._freed_bytes = 0
         self._worth_returning: float = _FREED_KEPT
 

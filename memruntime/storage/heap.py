@@ -128,9 +128,9 @@ class Heap:
     def room(self) -> int:
         """How much scratch to ask for at most."""
         budget = self.runtime.budget
-        if budget.limit is None:
+        if budget.limit is None or budget.spare >= _SCRATCHES * self.most_scratch:
             return self.most_scratch
-        for pool in budget.pools if budget.spare < _SCRATCHES * self.most_scratch else ():
+        for pool in budget.pools:
             pool.settle()
         least = min(budget.limit // 64, _SCRATCH_WHEN_FULL)  # which spilling or pruning can free
         return min(self.most_scratch, max(budget.spare // _SCRATCHES, least, 1))
