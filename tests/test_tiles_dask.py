@@ -169,8 +169,8 @@ def describe_worker():
     return devices.index(manager.device), len(devices), round(share, 2)
 
 
-def describe_workers(client):
-    tasks = [client.submit(describe_worker, workers=each, pure=False) for each in client.nthreads()]
+def describe_workers(client, addresses):
+    tasks = [client.submit(describe_worker, workers=each, pure=False) for each in addresses]
     return sorted(client.gather(tasks))
 
 
@@ -204,16 +204,19 @@ def test_a_workers_shortage_of_memory_is_raised_as_it_is(client):
 
 def test_workers_spread_over_devices_and_divide_a_shared_one(client):
     client.wait_for_workers(2)
-    workers = describe_workers(client)
-    count = workers[0][1]
-    if os.environ.get("MEMRUNTIME_DEVICE") or count == 1:
+    first = list(client.nthreads())
+    workers = describe_workers(client, first)
+    count = 1 if os.environ.get("MEMRUNTIME_DEVICE") else workers[0][1]
+    if count == 1:
         assert [share for _, _, share in workers] == [0.5, 0.5]
-        return
-    assert workers == [(0, count, 1), (1, count, 1)]
-    client.cluster.scale(count + 1)
-    client.wait_for_workers(count + 1)
-    describe_workers(client)
-    assert [share for _, _, share in describe_workers(client)][:3] == [0.5, 0.5, 1]
+    else:
+        assert workers == [(0, 2, 1), (1, 2, 1)]
+    client.cluster.scale(3)
+    client.wait_for_workers(3)
+    # The newcomer is left its share before it has run anything.
+    for addresses in first, client.nthreads():
+        shares = [share for _, _, share in describe_workers(client, addresses)]
+        assert sorted(set(shares)) == ([0.33] if count == 1 else [0.5, 1])
 
 
 def test_the_scheduler_of_processes():

@@ -1,7 +1,7 @@
 """The one manager of a Dask worker's process: which device it has, and how much of its memory.
 
-The workers of a machine sign a roster in a file. The scheduler cannot be asked instead, since a
-manager may first be needed on the very thread that would carry the question.
+The workers of a machine sign a roster in a file. The scheduler cannot be asked for a device,
+since a manager may first be needed on the very thread that would carry the question.
 """
 
 from __future__ import annotations
@@ -30,8 +30,7 @@ def choose_device() -> cl.Device | None:
     """For `default_manager`: the one that fewest workers have. None in any other process."""
     if _cluster() is None:
         return None
-    candidates = {describe(device): device for device in _candidates()}
-    return candidates[_sign(lambda taken: min(candidates, key=taken.count))[0]]
+    return _candidates()[_sign(_least_taken)[0]]
 
 
 def task_manager() -> MemoryManager:
@@ -41,8 +40,10 @@ def task_manager() -> MemoryManager:
     manager = default_manager()
     if _cluster() is not None:
         name = describe(manager.device)
-        _, taken = _sign(lambda taken: name)
-        sharers = max(1 + taken.count(name), _expected_sharers())
+        taken = [name, *_sign(lambda taken: name)[1]]
+        for _ in range(_neighbours() - len(taken)):  # those that have yet to sign
+            taken.append(_least_taken(taken))
+        sharers = taken.count(name)
         share = manager.device.global_mem_size // sharers if sharers > 1 else None
         limits = [each for each in (_own_limit(manager), share) if each is not None]
         manager.allocator().runtime.budget.limit = min(limits, default=None)
@@ -72,19 +73,21 @@ def _cluster() -> str | None:
 
 
 @functools.cache
-def _candidates() -> list[cl.Device]:
+def _candidates() -> dict[str, cl.Device]:
     """The best device and its equals: a slower one would only hold up the last chunks."""
     best = select()
     if os.environ.get("MEMRUNTIME_DEVICE") or os.environ.get("PYOPENCL_CTX"):
-        return [best]
-    return [
-        each for each in devices() if (each.platform, kind(each)) == (best.platform, kind(best))
-    ]
+        return {describe(best): best}
+    like = best.platform, kind(best)
+    return {describe(each): each for each in devices() if (each.platform, kind(each)) == like}
 
 
-@functools.cache
-def _expected_sharers() -> int:
-    """By the scheduler's count, which includes the workers that have not signed yet."""
+def _least_taken(taken: list[str]) -> str:
+    return min(_candidates(), key=taken.count)
+
+
+def _neighbours() -> int:
+    """The worker processes of this machine, by the scheduler's count. They come and go."""
     if not (workers := _workers()):
         return 1
     from distributed.comm import get_address_host
@@ -92,7 +95,7 @@ def _expected_sharers() -> int:
 
     worker = workers[0]
     hosts = [get_address_host(each) for each in sync(worker.loop, worker.scheduler.ncores)]
-    return -(-hosts.count(get_address_host(worker.address)) // (len(_candidates()) * len(workers)))
+    return -(-hosts.count(get_address_host(worker.address)) // len(workers))
 
 
 def _sign(choose: Callable[[list[str]], str]) -> tuple[str, list[str]]:
