@@ -132,3 +132,19 @@ manager.compile("kernel void k(global int *out) { *out = 7; }").k(1, out)
 print(out.item())
 """
     assert run_script(script, XDG_CACHE_HOME=tmp_path / "file/cache", TMPDIR=tmp_path) == "7\n"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="its caches are elsewhere")
+@pytest.mark.parametrize("command", ["run", "stats --run"])
+def test_nor_does_it_harm_a_pyopencl_program(tmp_path, command):
+    (tmp_path / "file").touch()
+    (tmp_path / "program.py").write_text("""
+import numpy as np, pyopencl as cl, pyopencl.array as cla
+context = cl.Context(cl.get_platforms()[0].get_devices()[:1])
+queue = cl.CommandQueue(context)
+print("twice is", (cla.to_device(queue, np.ones(1, "int32")) * 2).get())
+""")
+    script = "from memruntime.tools.cli import main; main()"
+    environment = {"XDG_CACHE_HOME": tmp_path / "file/cache", "TMPDIR": tmp_path}
+    output = run_script(script, *command.split(), tmp_path / "program.py", **environment)
+    assert "twice is [2]" in output

@@ -16,6 +16,7 @@ import pyopencl as cl
 
 from memruntime.allocators.stats import Stats
 from memruntime.device import embedded
+from memruntime.device.caches import avoid_unwritable_caches
 from memruntime.dropin import hooks, transfers, watching
 from memruntime.dropin.accounts import Account, Charge, retry_with_room
 from memruntime.dropin.pool import Pool
@@ -107,6 +108,7 @@ class _Installed(watching.Observer):
     """The program's own objects keep the pools alive, so a context that it drops is released."""
 
     def __init__(self) -> None:
+        avoid_unwritable_caches()
         self.active = True
         self.observer: watching.Observer = self
         self.calls: dict[Installation, Limit] = {}

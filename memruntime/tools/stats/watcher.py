@@ -25,6 +25,7 @@ from memruntime.allocators import snapshot
 from memruntime.allocators.ledger import Ledger
 from memruntime.allocators.traces import write_trace
 from memruntime.device import embedded
+from memruntime.device.caches import avoid_unwritable_caches
 from memruntime.device.identity import describe
 from memruntime.dropin import watching
 from memruntime.errors import Error, FileError
@@ -39,6 +40,7 @@ def start(folder: str, process: int, traces: bool) -> Callable[[], bool]:
 
     It makes no OpenCL call, so the program may still fork, or choose its drivers.
     """
+    avoid_unwritable_caches()
     patches = Patches()
     patches.wrap(cl.Context, "__init__", _preparing)
     if os.getpid() != process:  # the child of a fork
