@@ -78,6 +78,17 @@ def test_a_part_keeps_its_buffer_on_the_books(queue, books):
     assert books.live == []
 
 
+def test_images_over_a_buffer_add_nothing_though_they_share_a_descriptor(queue, books):
+    form = cl.ImageFormat(cl.channel_order.RGBA, cl.channel_type.FLOAT)
+    descriptor = cl.ImageDescriptor()
+    descriptor.image_type, descriptor.shape = cl.mem_object_type.IMAGE1D_BUFFER, (4,)
+    descriptor.buffer = buffer = Buffer(queue.context, RW, 64)
+    images = [cl.Image(queue.context, RW, form, desc=descriptor) for _ in range(2)]
+    assert books.live == [("buffer", 64)]
+    del images, buffer
+    assert books.live == []
+
+
 def test_an_image_that_is_refused_does_not_keep_its_buffer(queue, books):
     descriptor = cl.ImageDescriptor()
     descriptor.image_type, descriptor.shape = cl.mem_object_type.IMAGE1D_BUFFER, (4,)

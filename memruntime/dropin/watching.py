@@ -23,6 +23,7 @@ from typing import Any
 import pyopencl as cl
 import pyopencl.tools
 
+from memruntime.device.driver import parent_of
 from memruntime.interop.patches import Patches
 
 UPLOAD, DOWNLOAD, COPY = "upload", "download", "copy"
@@ -198,12 +199,14 @@ def _image_init(inner: Any) -> Any:
     """Below `Image.__init__`, whose warnings must go on naming the program's line."""
 
     def init(self: Any, context: Any, flags: int, format: Any, described: Any, *rest: Any) -> None:
-        keepers = _over.pop(id(described), None) if _over else None
+        keepers = _over.get(id(described)) if _over else None
+        if keepers:  # nothing tells when the descriptor dies, so it must not keep them
+            _over[id(described)] = []
         try:
             inner(self, context, flags, format, described, *rest)
         except cl.Error as error:
             _refused(error, partial(inner, self, context, flags, format, described, *rest))
-        if keepers is not None:
+        if keepers or (keepers is not None and parent_of(self) is not None):
             self.memruntime_whole = keepers
         elif not _is_ours(3):  # past `Image.__init__`
             announce(self, IMAGE, _info(self, _SIZE) or _image_bytes(self), context, None, flags)
