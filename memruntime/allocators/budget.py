@@ -34,9 +34,13 @@ class Budget:
         return sum(pool.reserved for pool in self.pools)
 
     @property
+    def taken(self) -> int:
+        """By the live blocks, and those whose free is not yet settled."""
+        return sum(pool.requested + pool.uncharged for pool in self.pools)
+
+    @property
     def spare(self) -> int:
-        """What the limit leaves beside the live blocks, and those whose free is not yet settled."""
-        return (self.limit or 0) - sum(pool.requested + pool.uncharged for pool in self.pools)
+        return (self.limit or 0) - self.taken
 
     def allows(self, size: int) -> bool:
         """Whether `size` more bytes fit, once the driver has back all that was released."""

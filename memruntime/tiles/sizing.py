@@ -150,5 +150,5 @@ def _room(manager: MemoryManager) -> int:
         heap.settle()
     whole = manager.device.global_mem_size
     whole = whole if manager.limit is None else min(whole, manager.limit)
-    room: int = whole - sum(pool.requested for pool in runtime.budget.pools)
+    room: int = whole - runtime.budget.taken
     return max(room, whole // (2 if runtime.spill else _LEAST_ROOM_SHARE))
