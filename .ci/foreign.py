@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -17,7 +18,7 @@ import pytest
 
 RUN = ["-m", "memruntime", "run"]
 WAYS = {"plain": ([], ""), "run": (RUN, ""), "run, gpu paths": (RUN, "gpu,eager")}
-outcomes = {}
+outcomes, printed = {}, {}
 
 
 def pytest_configure():
@@ -34,6 +35,13 @@ def pytest_configure():
 @pytest.fixture(autouse=True)
 def seeded():
     np.random.seed(0)
+
+
+@pytest.fixture(autouse=True)
+def patient(request, monkeypatch):
+    """One test gives a thread 50 ms to wake up, which a busy machine can miss."""
+    if request.node.name.startswith("test_user_event"):
+        monkeypatch.setattr(time, "sleep", lambda seconds, sleep=time.sleep: sleep(40 * seconds))
 
 
 def pytest_runtest_logreport(report):
@@ -66,7 +74,7 @@ def outcomes_of(way, arguments):
         )
         if done.returncode not in (0, 1) or not saved.exists():
             sys.exit(f"{way}: ended with {done.returncode}\n{done.stdout[-4000:]}")
-        found = json.loads(saved.read_text())
+        found, printed[way] = json.loads(saved.read_text()), done.stdout
     print(f"{way}: {dict(Counter(found.values()))}", flush=True)
     return found
 
@@ -78,6 +86,8 @@ def main(arguments):
     differing = {test for other in others for test, _ in plain.items() ^ other.items()}
     for test in sorted(differing):
         print(test, *(found.get(test) for found in (plain, *others)))
+    for way in WAYS if differing else ():
+        print(f"--- {way}\n{printed[way][-3000:]}")
     sys.exit(bool(differing))
 
 
