@@ -1,5 +1,6 @@
 """Scenarios that need a process of their own, since they exhaust, fork or end it."""
 
+import _imp
 import contextlib
 import faulthandler
 import gc
@@ -365,6 +366,8 @@ def interrupt_as_locks_are_taken():
         assert other.submit(driver.create_kernel, program, "slowly").result(20).num_args == 4
         if next(counter) <= nth:
             break
+    _imp.acquire_lock()  # as an interrupt in any import can leave it
+    assert driver.create_kernel(program, "slowly").num_args == 4
 
 
 def interrupt_large_transfers(paths, count):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _imp
 import _thread
 import atexit
 import gc
@@ -140,6 +141,8 @@ if hasattr(os, "register_at_fork"):
 def sheltered(work: Callable[[], Any]) -> Any:
     """`work()` where no signal reaches it, for others' code that one could leave holding a lock."""
     if threading.current_thread() is not threading.main_thread() or sys.is_finalizing():
+        return work()
+    if _imp.lock_held():  # an interrupted import leaves it with this thread, so no other can import
         return work()
     outcomes: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
 
