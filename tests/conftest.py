@@ -57,8 +57,18 @@ def quick_collections():
 
 
 @pytest.fixture
-def blocked():
-    """Holds a queue up for the length of a `with`, and fails if something inside waited for it."""
+def no_collector():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.fixture
+def blocked(no_collector):
+    """Holds a queue up for the length of a `with`, and fails if something inside waited for it.
+
+    What an earlier test left of a closed manager would, if it were collected just then.
+    """
 
     @contextlib.contextmanager
     def block(queue):

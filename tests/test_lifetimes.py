@@ -45,11 +45,9 @@ def live_blocks(manager):
 
 
 @pytest.fixture
-def no_collector():
+def no_collector(no_collector):
+    """Nor any garbage from before."""
     gc.collect()
-    gc.disable()
-    yield
-    gc.enable()
 
 
 @pytest.mark.parametrize("kind", KINDS)

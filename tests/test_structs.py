@@ -3,7 +3,6 @@
 import shutil
 
 import numpy as np
-import pyopencl as cl
 import pytest
 from pyopencl import cltypes
 
@@ -143,12 +142,9 @@ def test_a_struct_made_by_macros_in_a_header_that_is_gone(manager, tmp_path):
     assert out.numpy().tolist() == [1, 3]
 
 
-def test_asking_the_compiler_does_not_wait_for_the_queue(manager):
+def test_asking_the_compiler_does_not_wait_for_the_queue(manager, blocked):
     program = manager.compile(source_for("typedef struct { char c; int2 late; } P;", ["late.y"]))
-    out, gate = manager.zeros(1), cl.UserEvent(manager.context)
-    cl.enqueue_barrier(manager.queue, [gate])
-    try:
+    out = manager.zeros(1)
+    with blocked(manager.queue):
         program.by_value(1, out, np.array((1, (2, 3)), "i1,2i4"))
-    finally:
-        gate.set_status(cl.command_execution_status.COMPLETE)
     assert out.numpy().tolist() == [3]

@@ -226,7 +226,7 @@ def test_reading_and_writing_go_on_during_the_function(manager):
 
     def on_write(key):
         if key[0].start == 0:
-            assert any(each.wait(PATIENCE / 10) for each in running[1:])
+            assert running[1].wait(PATIENCE)
         written[key[0].start].set()
 
     def function(tile, origin):
@@ -308,15 +308,18 @@ def test_an_error_stops_all_and_is_raised_as_it_is(limited, count, where, kind):
 
 
 def test_ctrl_c_stops_the_other_managers(limited):
-    managers, calls = [limited(), limited()], itertools.count()
+    managers, calls, own = [limited(), limited()], itertools.count(), itertools.count()
 
     def function(tile):
-        if next(calls) == 6:
+        next(calls)
+        # From another thread it could land in a finaliser, where Python discards it.
+        if tile.manager is managers[0] and next(own) == 3:
             signal.raise_signal(signal.SIGINT)
         return tile
 
+    data = numbers(50_000, 32)
     with pytest.raises(KeyboardInterrupt):
-        mr.map_tiles(function, numbers(50_000, 32), tile=(1, 32), managers=managers)
+        mr.map_tiles(on_each(managers, function), data, tile=(1, 32), managers=managers)
     assert next(calls) < 25_000
     for manager in managers:
         assert_at_rest(manager)
