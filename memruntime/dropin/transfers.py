@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from math import prod
@@ -36,6 +37,7 @@ _EARLY = (cl.profiling_info.QUEUED, cl.profiling_info.SUBMIT, cl.profiling_info.
 _END = cl.profiling_info.END
 _PROFILING = cl.command_queue_properties.PROFILING_ENABLE
 _PROFILES_KEPT = 1 << 14
+_UNMAP_SECONDS = 1
 _NO_SERVICES: Any = None  # there are no tensors to serve
 
 
@@ -128,7 +130,8 @@ class Link:
                 return [enqueue(queue, buffer, part, at + start, None, False)]
 
             self._staged(queue, data, move, inward)
-        return _spanning(queue, first, plain(queue, buffer, data[-1:], at + data.nbytes - 1))
+        last = plain(queue, buffer, data[-1:], at + data.nbytes - 1)
+        return _spanning(queue, first, last, buffer if maps else None)
 
     def with_image(
         self, plain: Any, queue: Any, image: Any, call: ImageCall, host: Any, inward: bool
@@ -164,7 +167,8 @@ class Link:
             plane = height * box.row_bytes
             unit = plane if plane <= self.paths.chunk_bytes else box.row_bytes
             self._staged(queue, data.reshape(-1, unit), move, inward)
-        return _spanning(queue, first, plain(queue, image, box.origin, (1, 1, 1), host))
+        last = plain(queue, image, box.origin, (1, 1, 1), host)
+        return _spanning(queue, first, last, image if maps else None)
 
     def _maps(self, data: Array, memory: Any, possible: bool) -> bool:
         """A mapping pays only by being copied on several cores."""
@@ -290,9 +294,18 @@ def _after(first: Any, queue: Any) -> Any:
     return queue if known is None else known.handle
 
 
-def _spanning(queue: Any, first: Any, last: Any) -> Any:
+def _wait_until_unmapped(memory: Any) -> None:
+    """PoCL 3.0 lowers the count only after it has let the next commands run."""
+    deadline = time.monotonic() + _UNMAP_SECONDS  # another thread may have mapped it meanwhile
+    while memory.map_count and time.monotonic() < deadline:
+        time.sleep(1e-5)
+
+
+def _spanning(queue: Any, first: Any, last: Any, mapped: Any) -> Any:
     """`last`, whose profile will say that it began when `first` did."""
     last.wait()  # a blocking write may return as soon as the driver has copied the bytes
+    if mapped is not None:
+        _wait_until_unmapped(mapped)
     if queue.properties & _PROFILING:
         with contextlib.suppress(cl.Error, KeyError):
             times = {name: first.get_profiling_info(name) for name in _EARLY}
