@@ -232,9 +232,9 @@ def work_with_a_full_host(job):
 
 def survive_interrupts(paths, count, spill=""):
     """Ctrl-C is caught, as at a prompt. Then views agree, and other threads go on."""
+    shape, collector = (8, 16, 3), (gc.isenabled(), gc.get_threshold())
     options = {"limit": MIB, "spill": True} if spill else {}
     manager, chance, armed = mr.MemoryManager(paths=paths, **options), random.Random(0), [False]
-    shape, collector = (8, 16, 3), (gc.isenabled(), gc.get_threshold())
     data = random_bits(np.random.default_rng(0), shape, "uint32")
     slowly, queue = manager.compile(SLOW_KERNEL).slowly, cl.CommandQueue(manager.context)
     bystander = manager.asarray(data, scope=TEXTURE)
@@ -372,10 +372,10 @@ def interrupt_as_locks_are_taken():
 
 def interrupt_large_transfers(paths, count):
     """A real SIGINT, while the copying threads work."""
+    threshold = gc.get_threshold()
     manager, chance = mr.MemoryManager(paths=paths), random.Random(0)
     data = random_bits(np.random.default_rng(0), 8 * MIB, "uint8")
     tensor, out, other = manager.asarray(data), data.copy(), ThreadPoolExecutor(1)
-    threshold = gc.get_threshold()
     calls = [lambda: tensor.copy_from(data), lambda: mr.copy(out, tensor)]
     calls += [lambda: mr.copy_async(tensor, data).wait(), lambda: mr.copy_async(out, tensor).wait()]
     arrived = []

@@ -1,5 +1,7 @@
 """The copying threads."""
 
+import _thread
+import gc
 import os
 import threading
 
@@ -35,3 +37,15 @@ def test_pieces_cover_an_array_in_order(shape):
     parts = [array[key] for key in workers.pieces(shape, 4, 256)]
     assert max(part.nbytes for part in parts) <= 256
     assert np.concatenate([part.ravel() for part in parts]).tolist() == array.ravel().tolist()
+
+
+def test_no_collection_starts_on_a_sheltered_thread(monkeypatch):
+    """A finaliser there could wait for a lock that the caller holds."""
+    at_start, start = [], _thread.start_new_thread
+    monkeypatch.setattr(
+        _thread, "start_new_thread", lambda *given: at_start.append(gc.isenabled()) or start(*given)
+    )
+    assert (workers.sheltered(gc.isenabled), at_start, gc.isenabled()) == (False, [False], True)
+    with pytest.raises(ZeroDivisionError):
+        workers.sheltered(lambda: 1 / 0)
+    assert gc.isenabled()

@@ -147,17 +147,25 @@ def sheltered(work: Callable[[], Any]) -> Any:
     outcomes: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
 
     def run() -> None:
-        with _no_collection:
-            try:
-                outcomes.put((work(), None))
-            except BaseException as error:
-                outcomes.put((None, error))
+        try:
+            outcomes.put((work(), None))
+        except BaseException as error:
+            outcomes.put((None, error))
 
+    # As for `_NoCollection`. The new thread could not put it off soon enough itself.
+    restore = gc.enable if gc.isenabled() else bool
     try:
-        _thread.start_new_thread(run, ())  # a `Thread` has such locks of its own
-    except RuntimeError:
-        return work()
-    result, failure = outcomes.get()
+        gc.disable()
+        try:
+            _thread.start_new_thread(run, ())  # a `Thread` has such locks of its own
+        except RuntimeError:
+            run()
+        result, failure = outcomes.get()
+    finally:
+        try:  # as in `locked`
+            restore()
+        finally:
+            pass
     if failure is not None:
         raise failure
     return result
