@@ -3,6 +3,7 @@
 import gc
 import threading
 import weakref
+from collections import deque
 
 import numpy as np
 import pyopencl as cl
@@ -437,3 +438,18 @@ def test_an_event_times_the_whole_kernel(manager, monkeypatch, size, step):
 def test_profiling_needs_a_queue_that_has_it(manager):
     with pytest.raises(mr.ArgumentError, match=r"(?i)profiling"):
         mr.MemoryManager(queue=manager.queue, profiling=True)
+
+
+def test_a_copy_between_arrays_may_be_settled_by_another_thread_at_once(fresh):
+    manager, data = fresh(), noise()
+    between, out, tensor = ~data, ~data, manager.asarray(data)
+
+    class Settling(deque):
+        def append(self, stage):
+            stage.settle(wait=True)
+
+    earlier = mr.copy_async(between, tensor)
+    transfers, manager._runtime.transfers = manager._runtime.transfers, Settling()
+    assert_same(mr.copy_async(out, between).wait(), data)
+    manager._runtime.transfers = transfers
+    assert earlier.done

@@ -340,10 +340,10 @@ def _between_arrays(target: Array, source: Array) -> list[Stage]:
     stage = Stage(earlier[0].runtime, inward=False)
     stage.earlier = earlier
     step = partial(copying.copy_arrays, target)
-    stage.background = Background(step, [source], 1, stage.wait_for_earlier)
+    stage.background = background = Background(step, [source], 1, stage.wait_for_earlier)
     stage.uses = [in_flight.Use(stage, target, True), in_flight.Use(stage, source, False)]
     for use, after in zip(stage.uses, conflicts, strict=True):
         in_flight.begin(use, after)
     stage.runtime.transfers.append(stage)
-    stage.background.start()
+    background.start()  # another thread may have settled the stage already
     return [stage]
