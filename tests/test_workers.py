@@ -1,14 +1,18 @@
 """The copying threads."""
 
 import _thread
-import gc
 import os
+import signal
+import sys
 import threading
+import time
 
 import numpy as np
 import pytest
 
 from memruntime.host import workers
+
+MAIN = threading.main_thread().ident
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs processor affinity")
@@ -39,13 +43,32 @@ def test_pieces_cover_an_array_in_order(shape):
     assert np.concatenate([part.ravel() for part in parts]).tolist() == array.ravel().tolist()
 
 
-def test_no_collection_starts_on_a_sheltered_thread(monkeypatch):
-    """A finaliser there could wait for a lock that the caller holds."""
-    at_start, start = [], _thread.start_new_thread
-    monkeypatch.setattr(
-        _thread, "start_new_thread", lambda *given: at_start.append(gc.isenabled()) or start(*given)
-    )
-    assert (workers.sheltered(gc.isenabled), at_start, gc.isenabled()) == (False, [False], True)
+def test_sheltered_work_is_done_by_the_caller_if_its_thread_is_held_up(monkeypatch):
+    """As by a finaliser that waits for a lock which the caller holds."""
+    late = []
+    monkeypatch.setattr(workers, "_SECONDS_TO_BEGIN", 0.01)
+    monkeypatch.setattr(_thread, "start_new_thread", lambda *given: late.append(given))
+    calls = []
+    assert workers.sheltered(lambda: calls.append(1) or threading.get_ident()) == MAIN
+    ((function, arguments),) = late
+    function(*arguments)
+    assert calls == [1]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it cannot signal one thread")
+def test_an_interrupt_waits_for_sheltered_work(monkeypatch, no_collector):
+    """Python's exit would abort a thread that is still inside the driver."""
+    monkeypatch.setattr(workers, "_SECONDS_TO_BEGIN", 60)
+    threads = []
+
+    def work():
+        signal.pthread_kill(MAIN, signal.SIGINT)
+        time.sleep(0.1)
+        threads.append(threading.get_ident())
+
+    with pytest.raises(KeyboardInterrupt):
+        workers.sheltered(work)
+    assert len(threads) == 1
+    assert threads != [MAIN]
     with pytest.raises(ZeroDivisionError):
         workers.sheltered(lambda: 1 / 0)
-    assert gc.isenabled()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import _imp
 import _thread
 import atexit
+import contextlib
 import gc
 import os
 import sys
@@ -12,7 +13,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from memruntime.locking import locked
 
 MAX_THREADS = 12  # more only contend for the GIL and the memory bus
 _SECONDS_AT_EXIT = 5
+_SECONDS_TO_BEGIN = 1
 
 Job = Callable[[int, Iterator[Any]], None]
 Inbox = SimpleQueue[Callable[[], None] | None]
@@ -73,6 +75,21 @@ class Work:
         if interrupt is not None:
             raise interrupt
 
+    def run(self) -> None:
+        """Do it now, this thread included. However it ends, none is at an item afterwards."""
+        try:
+            self.start()
+            if self._job:
+                self._job(0, self.draw())
+        finally:
+            try:
+                self.stop()
+            except BaseException:  # it may have struck before that began
+                self.stop()
+                raise
+        if self.failures:
+            raise self.failures.pop()
+
     def _help(self, lane: int) -> None:
         """No signal reaches this thread, so `with` is safe here."""
         with _no_collection, self._busy[lane - 1]:
@@ -85,19 +102,7 @@ class Work:
 
 
 def share(job: Job, items: list[Any], threads: int) -> None:
-    """Do the work now, this thread included. However it ends, none is at an item afterwards."""
-    work = Work(job, items, threads)
-    try:
-        work.start()
-        job(0, work.draw())
-    finally:
-        try:
-            work.stop()
-        except BaseException:  # it may have struck before that began
-            work.stop()
-            raise
-    if work.failures:
-        raise work.failures.pop()
+    Work(job, items, threads).run()
 
 
 class _NoCollection:
@@ -138,37 +143,35 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_no_collection.after_fork)
 
 
+class _Sheltered(Work):
+    """One item, which the caller does only if a thread of its own is held up, as by a finaliser."""
+
+    def __init__(self, work: Callable[[], Any], results: list[Any]) -> None:
+        begun: SimpleQueue[None] = SimpleQueue()
+
+        def job(lane: int, items: Iterator[Any]) -> None:
+            for item in items:
+                begun.put(None)
+                results.append(item())
+
+        super().__init__(job, [work], 2)
+        self._begun = begun
+
+    def start(self) -> None:
+        with contextlib.suppress(RuntimeError, Empty):
+            _thread.start_new_thread(self._help, (1,))  # a `Thread` has such locks of its own
+            self._begun.get(timeout=_SECONDS_TO_BEGIN)
+
+
 def sheltered(work: Callable[[], Any]) -> Any:
     """`work()` where no signal reaches it, for others' code that one could leave holding a lock."""
     if threading.current_thread() is not threading.main_thread() or sys.is_finalizing():
         return work()
     if _imp.lock_held():  # an interrupted import leaves it with this thread, so no other can import
         return work()
-    outcomes: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
-
-    def run() -> None:
-        try:
-            outcomes.put((work(), None))
-        except BaseException as error:
-            outcomes.put((None, error))
-
-    # As for `_NoCollection`. The new thread could not put it off soon enough itself.
-    restore = gc.enable if gc.isenabled() else bool
-    try:
-        gc.disable()
-        try:
-            _thread.start_new_thread(run, ())  # a `Thread` has such locks of its own
-        except RuntimeError:
-            run()
-        result, failure = outcomes.get()
-    finally:
-        try:  # as in `locked`
-            restore()
-        finally:
-            pass
-    if failure is not None:
-        raise failure
-    return result
+    results: list[Any] = []
+    _Sheltered(work, results).run()
+    return results[0]
 
 
 def new_thread(name: str) -> Inbox | None:
