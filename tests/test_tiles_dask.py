@@ -8,6 +8,8 @@ import tracemalloc
 from importlib import import_module
 from importlib.metadata import entry_points
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import cloudpickle
 import dask.array as da
@@ -21,7 +23,7 @@ from oracle import TEXTURE, assert_same
 from tiling import neighbours, numbers, plus_one, stencil
 
 import memruntime as mr
-from memruntime.tiles import dask_plugin
+from memruntime.tiles import dask_plugin, dask_workers
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = runpy.run_path(str(ROOT / "examples" / "filter_volume.py"))
@@ -217,6 +219,26 @@ def test_workers_spread_over_devices_and_divide_a_shared_one(client):
     for addresses in first, client.nthreads():
         shares = [share for _, _, share in describe_workers(client, addresses)]
         assert sorted(set(shares)) == ([0.33] if count == 1 else [0.5, 1])
+
+
+def describe_worker_in_a_hurry():
+    with mock.patch.object(dask_workers, "_SECONDS_FOR_ANSWER", 0.01):
+        return describe_worker()
+
+
+def test_a_chunk_may_run_on_a_workers_own_loop(client):
+    assert len(client.run(describe_worker_in_a_hurry)) == len(client.nthreads())
+
+
+@pytest.mark.skipif(os.name != "posix", reason="elsewhere the cache is the only place")
+def test_the_roster_is_kept_though_no_cache_can_be_written(monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setattr(dask_workers, "cache_folder", lambda: tmp_path / "file" / "cache")
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setattr(dask_workers, "_roster", dask_workers._roster.__wrapped__)
+    dask_workers._sign(lambda taken: "first")
+    monkeypatch.setattr(dask_workers, "os", SimpleNamespace(name=os.name, getpid=os.getppid))
+    assert dask_workers._sign(lambda taken: "second") == ("second", ["first"])
 
 
 def test_the_scheduler_of_processes():

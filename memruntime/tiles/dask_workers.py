@@ -6,6 +6,7 @@ since a manager may first be needed on the very thread that would carry the ques
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import functools
 import json
@@ -14,15 +15,18 @@ import os
 import platform
 import sys
 from collections.abc import Callable
+from concurrent import futures
+from pathlib import Path
 from typing import Any
 
 import pyopencl as cl
 
 from memruntime.device.discovery import devices, select
 from memruntime.device.identity import describe, kind
-from memruntime.host.folders import cache_folder
+from memruntime.host.folders import cache_folder, can_write, private_folder
 from memruntime.manager import MemoryManager, default_manager
 
+_SECONDS_FOR_ANSWER = 5
 _runs_tasks = False
 
 
@@ -41,7 +45,7 @@ def task_manager() -> MemoryManager:
     if _cluster() is not None:
         name = describe(manager.device)
         taken = [name, *_sign(lambda taken: name)[1]]
-        for _ in range(_neighbours() - len(taken)):  # those that have yet to sign
+        for _ in range(_census.count() - len(taken)):  # those that have yet to sign
             taken.append(_least_taken(taken))
         sharers = taken.count(name)
         share = manager.device.global_mem_size // sharers if sharers > 1 else None
@@ -67,9 +71,17 @@ def _cluster() -> str | None:
     """What this process has in common with its fellow workers. None if it has none."""
     if workers := _workers():
         address: str = workers[0].scheduler.address
-        return None if address.startswith("inproc:") else address
+        return None if address.startswith("inproc:") else _resolved(address)
     parent = multiprocessing.parent_process() if _runs_tasks else None
     return None if parent is None else f"children of {parent.pid}"
+
+
+@functools.cache
+def _resolved(address: str) -> str:
+    """Workers may have been given different names for one scheduler."""
+    from distributed.comm import resolve_address
+
+    return str(resolve_address(address))
 
 
 @functools.cache
@@ -86,28 +98,48 @@ def _least_taken(taken: list[str]) -> str:
     return min(_candidates(), key=taken.count)
 
 
-def _neighbours() -> int:
+class _Census:
     """The worker processes of this machine, by the scheduler's count. They come and go."""
-    if not (workers := _workers()):
-        return 1
-    from distributed.comm import get_address_host
-    from distributed.utils import sync
 
-    worker = workers[0]
-    hosts = [get_address_host(each) for each in sync(worker.loop, worker.scheduler.ncores)]
-    return -(-hosts.count(get_address_host(worker.address)) // len(workers))
+    def __init__(self) -> None:
+        self._count = 1
+        self._question: futures.Future[None] | None = None
+
+    def count(self) -> int:
+        """The latest answer. None comes while the worker's own loop is waiting for this task."""
+        if (workers := _workers()) and (self._question is None or self._question.done()):
+            loop = workers[0].loop.asyncio_loop
+            self._question = asyncio.run_coroutine_threadsafe(self._ask(workers), loop)
+            futures.wait([self._question], _SECONDS_FOR_ANSWER)
+        return self._count
+
+    async def _ask(self, workers: list[Any]) -> None:
+        from distributed.comm import get_address_host
+
+        hosts = list(map(get_address_host, await workers[0].scheduler.ncores()))
+        self._count = -(-hosts.count(get_address_host(workers[0].address)) // len(workers))
+
+
+_census = _Census()
+
+
+@functools.cache
+def _roster() -> Path:
+    folder = cache_folder()
+    if os.name == "posix" and not can_write(folder):
+        with contextlib.suppress(OSError):
+            folder = private_folder()
+    return folder / f"workers-{platform.node()}.json"
 
 
 def _sign(choose: Callable[[list[str]], str]) -> tuple[str, list[str]]:
     """Enter the device that `choose` picks from the other live workers' devices. Gives both."""
     import locket
 
-    folder = cache_folder()
-    path = folder / f"workers-{platform.node()}.json"
-    cluster, me, rows = _cluster(), os.getpid(), []
+    path, cluster, me, rows = _roster(), _cluster(), os.getpid(), []
     with contextlib.ExitStack() as held:
         with contextlib.suppress(OSError, ValueError):  # there is none yet, or nowhere to keep it
-            folder.mkdir(parents=True, exist_ok=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
             held.enter_context(locket.lock_file(f"{path}.lock"))
             rows = json.loads(path.read_bytes())
         others = list(filter(lambda row: me != row[0] and _started(row[0]) == row[1], rows))
