@@ -265,3 +265,51 @@ def test_a_write_to_an_image_reaches_a_handle_beside_a_stand_in(fresh, paths, st
             data = np.random.default_rng(first.stop).integers(1, 256, texture.shape, "uint8")
             texture.copy_from(data)
             assert_same(flat.numpy(), data.ravel())
+
+
+TWO = """
+kernel void two(global int *a, global int *b) { a[get_global_id(0)] = 1; b[get_global_id(0)] = 2; }
+kernel void one(global int *a, global const int *b) { a[get_global_id(0)] = b[get_global_id(0)] + 1; }
+"""
+
+
+@pytest.mark.parametrize("adopted", [False, True])
+def test_a_launch_never_loses_what_it_writes_to_a_stand_in(any_manager, adopted):
+    program, tensor = any_manager.compile(TWO), any_manager.zeros(16, "int32")
+    with tensor[1:9].handle() as raw:
+        first = any_manager.adopt(raw, 4, "int32") if adopted else raw
+        cl.enqueue_copy(any_manager.queue, raw, np.full(8, 5, "int32"))
+        with pytest.raises(mr.ExportError, match=r"'a'.*overlaps.*'b'.*const"):
+            program.two(4, first, tensor[5:9])
+        assert tensor.numpy().tolist() == [0] + [5] * 8 + [0] * 7
+        program.two(4, first, tensor[12:])
+        program.one(2, first, tensor[5:9])
+    assert tensor.numpy().tolist() == [0, 6, 6, 1, 1, 5, 5, 5, 5, 0, 0, 0, 2, 2, 2, 2]
+    assert not any_manager._runtime.stand_ins
+
+
+def test_nor_what_it_writes_to_a_handle_under_a_tensor_that_is_copied_back(any_manager):
+    program, tensor = any_manager.compile(TWO), any_manager.zeros(16, "int32")
+    with tensor.handle() as raw:
+        with pytest.raises(mr.ExportError, match="overlaps"):
+            program.two(4, raw, tensor[::-2])
+        program.one(4, raw, tensor[::2])
+    assert tensor.numpy().tolist() == [1] * 4 + [0] * 12
+
+
+@pytest.mark.parametrize("key", [np.s_[16:], np.s_[1:], np.s_[2:]], ids=str)
+@pytest.mark.parametrize("mode", ["r", "rw"])
+def test_a_stand_in_that_is_closed_under_a_map_keeps_its_writes(fresh, key, mode):
+    manager, expected = fresh(), np.zeros(32, "int32")
+    tensor = manager.asarray(expected)
+    handle = tensor[:8:2].handle()
+    raw = handle.__enter__()
+    with tensor[key].map(mode) as mapped:
+        cl.enqueue_copy(manager.queue, raw, np.full(4, 7, "int32"))
+        handle.__exit__(None, None, None)
+        expected[:8:2] = 7
+        if mode == "rw":
+            mapped[-1] = expected[-1] = 9
+    del raw, mapped
+    assert manager.allocator().stats().live_blocks == 1
+    assert_same(tensor, expected)

@@ -9,6 +9,7 @@ from memruntime.host import in_flight
 from memruntime.layout.layout import Layout
 from memruntime.layout.overlap import share_bytes
 from memruntime.storage.replicas import Replicas
+from memruntime.storage.runtime import Runtime
 from memruntime.storage.storage import View
 from memruntime.transfer.copying import copy
 
@@ -76,32 +77,47 @@ class StandIn:
 
     def __init__(self, replicas: Replicas, view: View, dense: View) -> None:
         self.start, self.stop = view.layout.start, view.layout.stop
-        self._replicas, self._view, self._dense = replicas, view, dense
-        self._copying = False
+        self._replicas, self.view, self._dense = replicas, view, dense
+        self._runtime = view.storage.allocator.runtime
+        self._copying = self.overdue = False
         for other in replicas.watchers.overlapping(self.start, self.stop):
-            if not isinstance(other, StandIn) or share_bytes(other._view.layout, view.layout):
+            if not isinstance(other, StandIn) or share_bytes(other.view.layout, view.layout):
                 raise ExportError(_ALREADY_OUT)
         self._copy(dense, view, view.layout)
+        self._own = dense.storage.replicated()
+        self._runtime.stand_ins[self._own] = self
         replicas.watchers.add(self)
 
     def before(self, replicas: Replicas, layout: Layout) -> None:
         if not replicas.read_only:
-            self._copy(self._view, self._dense, layout)
+            self._copy(self.view, self._dense, layout)
 
     def after(self, replicas: Replicas, layout: Layout, wrote: bool) -> None:
         if wrote:
-            self._copy(self._dense, self._view, layout)
+            self._copy(self._dense, self.view, layout)
 
     def end(self) -> None:
+        """Under a map it cannot be copied back, so that is left to `end_overdue`."""
+        self.overdue = self._replicas.mapped or self._own.mapped
+        if self.overdue:
+            return
         try:
-            self.before(self._replicas, self._view.layout)
+            self.before(self._replicas, self.view.layout)
         finally:
             self._replicas.watchers.discard(self)
+            self._runtime.stand_ins.pop(self._own, None)
 
     def _copy(self, target: View, source: View, used: Layout) -> None:
-        if not self._copying and share_bytes(used, self._view.layout):
+        if not self._copying and share_bytes(used, self.view.layout):
             try:
                 self._copying = True
-                self._view.storage.allocator.runtime.at_rest(copy, target, source)
+                self._runtime.at_rest(copy, target, source)
             finally:
                 self._copying = False
+
+
+def end_overdue(runtime: Runtime) -> None:
+    """Inside a command. The latest first, since it may stand in for an earlier one's copy."""
+    for stand_in in list(runtime.stand_ins.values())[::-1]:
+        if stand_in.overdue:
+            stand_in.end()

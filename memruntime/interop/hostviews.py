@@ -12,7 +12,7 @@ import numpy as np
 from memruntime.errors import ArgumentError, ExportError
 from memruntime.host import in_flight
 from memruntime.interop.exports import every_byte, lease_of
-from memruntime.interop.exposure import Exposure, expose
+from memruntime.interop.exposure import Exposure, end_overdue, expose
 from memruntime.interop.leases import Lease
 from memruntime.layout.dtypes import BYTE, Array, as_bytes
 from memruntime.layout.layout import Layout
@@ -71,6 +71,8 @@ def mapping(view: View, mode: str) -> Iterator[Array]:
     finally:
         for replicas in mapped:
             replicas.mapped = False
+        if runtime.stand_ins and not runtime.device.refusal:
+            runtime.unrecorded(lambda: end_overdue(runtime))
 
 
 def dlpack_device(view: View) -> tuple[int, int]:

@@ -17,6 +17,7 @@ from memruntime.allocators.blocks import Request
 from memruntime.device import driver
 from memruntime.device.kernels import Bound, KernelStock, enqueue
 from memruntime.errors import ArgumentError
+from memruntime.launch.handles import check_copy, check_stand_ins
 from memruntime.launch.signature import POINTER, SCALAR, Parameter, overlap_remedy
 from memruntime.layout.layout import Layout
 from memruntime.layout.overlap import share_bytes
@@ -104,6 +105,8 @@ class Binder:
         grids, viewed, numbers, others = detail
         kernels, whole = self._kernels, self._any_alignment
         if lacking is None:
+            if self._runtime.stand_ins:
+                check_stand_ins(self._runtime, zip(viewed, views, strict=True), others)
             if self._runtime.debug or not grids:
                 return None
             memories = []
@@ -205,13 +208,13 @@ class Binder:
     def _run_shown(self, uses: list[_Use], detail: Any, stack: contextlib.ExitStack) -> cl.Event:
         for use in uses:
             if use.must_copy:
-                self._stand_in(use, stack)
+                self._stand_in(use, detail[3], stack)
         each = [use for use in uses for _ in use.parameters]
         detail = detail[0], [one for use in uses for one in use.parameters], *detail[2:]
         # An allocation can move a block to where an image can no longer lie over it.
         lacking: list[int] = []
         while not (bound := self._bind_shown(each, detail, lacking)):
-            self._stand_in(each[lacking.pop()], stack)
+            self._stand_in(each[lacking.pop()], detail[3], stack)
         try:
             event = enqueue(self._device.queue, bound)
         finally:
@@ -228,7 +231,9 @@ class Binder:
         views = [View(None, use.shown[1]) for use in uses]
         return self.bind([use.shown[0] for use in uses], views, detail, lacking)
 
-    def _stand_in(self, use: _Use, stack: contextlib.ExitStack) -> None:
+    def _stand_in(self, use: _Use, others: Any, stack: contextlib.ExitStack) -> None:
+        for parameter in use.parameters if others else ():
+            check_copy(self._runtime, parameter, use.view, others)
         layout, heap = use.view.layout, use.view.storage.allocator
         request: Any = Request(0, layout.nbytes)
         if use.parameters[0].kind != POINTER:
