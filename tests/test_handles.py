@@ -1,6 +1,9 @@
 """No raw handle gives stale data or freed memory, or undoes a write."""
 
+import contextlib
 import ctypes
+import gc
+import signal
 
 import numpy as np
 import pyopencl as cl
@@ -10,6 +13,7 @@ from oracle import TEXTURE, assert_same, start_slowly
 
 import memruntime as mr
 from memruntime.device import driver
+from memruntime.interop.exposure import StandIn
 
 
 def read(manager, raw, dtype="int32"):
@@ -313,3 +317,12 @@ def test_a_stand_in_that_is_closed_under_a_map_keeps_its_writes(fresh, key, mode
     del raw, mapped
     assert manager.allocator().stats().live_blocks == 1
     assert_same(tensor, expected)
+
+
+def test_a_stand_in_whose_end_was_interrupted_goes_with_its_storage(fresh, monkeypatch):
+    manager = fresh()
+    monkeypatch.setattr(StandIn, "end", lambda self: signal.default_int_handler(0, None))
+    with contextlib.suppress(KeyboardInterrupt), manager.zeros(8)[::2].handle():
+        pass
+    gc.collect()
+    assert manager.allocator().stats().live_blocks == len(manager._runtime.stand_ins) == 0

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import weakref
+from functools import partial
 from typing import Any
 
 from memruntime.errors import ExportError
@@ -85,7 +87,8 @@ class StandIn:
                 raise ExportError(_ALREADY_OUT)
         self._copy(dense, view, view.layout)
         self._own = dense.storage.replicated()
-        self._runtime.stand_ins[self._own] = self
+        known, key = self._runtime.stand_ins, id(self._own)
+        known[key] = weakref.ref(self, partial(known.pop, key))
         replicas.watchers.add(self)
 
     def before(self, replicas: Replicas, layout: Layout) -> None:
@@ -105,7 +108,7 @@ class StandIn:
             self.before(self._replicas, self.view.layout)
         finally:
             self._replicas.watchers.discard(self)
-            self._runtime.stand_ins.pop(self._own, None)
+            self._runtime.stand_ins.pop(id(self._own), None)
 
     def _copy(self, target: View, source: View, used: Layout) -> None:
         if not self._copying and share_bytes(used, self.view.layout):
@@ -118,6 +121,6 @@ class StandIn:
 
 def end_overdue(runtime: Runtime) -> None:
     """Inside a command. The latest first, since it may stand in for an earlier one's copy."""
-    for stand_in in list(runtime.stand_ins.values())[::-1]:
-        if stand_in.overdue:
+    for reference in reversed(runtime.stand_ins.copy().values()):
+        if (stand_in := reference()) and stand_in.overdue:
             stand_in.end()

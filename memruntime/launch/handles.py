@@ -17,7 +17,7 @@ def check_stand_ins(runtime: Runtime, tensors: Arguments, others: Arguments) -> 
     """A handle's stand-in is refreshed whole after a write to the view that it stands for."""
     written = [each for each in tensors if each[0].declared_written]
     for parameter, view in [*written, *_written_handles(others)]:
-        while stand_in := runtime.stand_ins.get(view.storage.replicas):
+        while (found := runtime.stand_ins.get(id(view.storage.replicas))) and (stand_in := found()):
             view = stand_in.view
             _refuse_overlap(runtime, parameter, view, written)
 

@@ -94,7 +94,8 @@ class Runtime:
         self.adopted: weakref.WeakValueDictionary[int, Replicas] = weakref.WeakValueDictionary()
         # A weak reference to each lease, its block and its queues, in case its end is interrupted.
         self.on_other_queues: dict[int, tuple[Callable[[], object], Block, Any]] = {}
-        self.stand_ins: dict[Any, Any] = {}  # those of open handles, by their copies' replicas
+        # Those of open handles, by the `id` of their copies' replicas. An interrupt may leave one.
+        self.stand_ins: dict[int, weakref.ref[Any]] = {}
         self.recorders: dict[int, Recorder] = {}  # by thread
         self.watches_allocations = spill is not None  # or there is a recorder
         self.transfers: deque[InFlight] = deque()
