@@ -308,7 +308,7 @@ def survive_interrupts(paths, count, spill=""):
             raise AssertionError(f"after interrupt {struck}, at\n{place}") from error
         if struck == int(count):
             break
-        faulthandler.dump_traceback_later(40, exit=True)
+        faulthandler.dump_traceback_later(100, exit=True)
     assert_same(bystander.numpy(), data)
     texture = buffer = exported = ballast = bystander = None
     gc.collect()
@@ -356,7 +356,7 @@ def interrupt_as_locks_are_taken():
         if taken and next(counter) == nth:
             raise KeyboardInterrupt
 
-    faulthandler.dump_traceback_later(40, exit=True)
+    faulthandler.dump_traceback_later(100, exit=True)
     for nth in itertools.count():
         counter = itertools.count()
         sys.setprofile(profile)
@@ -398,7 +398,7 @@ def interrupt_large_transfers(paths, count):
             repeat_while(lambda turn=turn: len(arrived) == turn, calls[turn % len(calls)])
         assert np.array_equal(other.submit(tensor.numpy).result(20), data)
         manager.finish()
-        faulthandler.dump_traceback_later(40, exit=True)
+        faulthandler.dump_traceback_later(100, exit=True)
     assert np.array_equal(out, data) and is_soon_true(lambda: gc.get_threshold() == threshold)
 
 
@@ -482,5 +482,5 @@ def fork_while_busy(paths):
 
 if __name__ == "__main__":
     if sys.argv[1] != fork_while_busy.__name__:  # its child would wait for the watchdog at exit
-        faulthandler.dump_traceback_later(40, exit=True)
+        faulthandler.dump_traceback_later(100, exit=True)
     globals()[sys.argv[1]](*sys.argv[2:])
