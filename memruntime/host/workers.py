@@ -162,6 +162,11 @@ class _Sheltered(Work):
             _thread.start_new_thread(self._help, (1,))  # a `Thread` has such locks of its own
             self._begun.get(timeout=_SECONDS_TO_BEGIN)
 
+    def stop(self) -> None:
+        """The work may take any time, so repeated interrupts get through."""
+        self._pending.clear()
+        locked(self._busy[0], bool)
+
 
 def sheltered(work: Callable[[], Any]) -> Any:
     """`work()` where no signal reaches it, for others' code that one could leave holding a lock."""

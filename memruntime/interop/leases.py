@@ -13,10 +13,8 @@ import pyopencl as cl
 from memruntime.device import driver
 from memruntime.device.device import join_queues, own_reference
 from memruntime.interop.exposure import Exposure
-from memruntime.layout.dtypes import BYTE
-from memruntime.layout.layout import layout_of
 from memruntime.storage.replicas import follow_queues
-from memruntime.storage.storage import Bytes, View
+from memruntime.storage.storage import Bytes
 
 _MAP_COUNT = cl.mem_info.MAP_COUNT
 # Taken before `install()` can wrap them.
@@ -71,11 +69,6 @@ class Lease:
         wrapped: Any = _new_object(_address(handle))
         wrapped.memruntime_lease = self
         return wrapped
-
-    def reach(self) -> View:
-        """The bytes of the Storage that its handle covers."""
-        stop = self.exposures[0].stop if self.exposures else self.start + self.handle.size
-        return View(self.storage, layout_of(stop - self.start, BYTE, offset=self.start))
 
     def use_on(self, queue: cl.CommandQueue, for_good: bool = False) -> None:
         """From now on that queue may use the memory, so it follows what came before on ours.
