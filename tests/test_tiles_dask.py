@@ -9,7 +9,6 @@ from importlib import import_module
 from importlib.metadata import entry_points
 from pathlib import Path
 from types import SimpleNamespace
-from unittest import mock
 
 import cloudpickle
 import dask.array as da
@@ -212,22 +211,17 @@ def test_workers_spread_over_devices_and_divide_a_shared_one(client):
     if count == 1:
         assert [share for _, _, share in workers] == [0.5, 0.5]
     else:
-        assert workers == [(0, 2, 1), (1, 2, 1)]
-    client.cluster.scale(3)
-    client.wait_for_workers(3)
+        assert workers == [(0, count, 1), (1, count, 1)]
+    client.cluster.scale(more := max(3, count + 1))
+    client.wait_for_workers(more)
     # The newcomer is left its share before it has run anything.
     for addresses in first, client.nthreads():
         shares = [share for _, _, share in describe_workers(client, addresses)]
         assert sorted(set(shares)) == ([0.33] if count == 1 else [0.5, 1])
 
 
-def describe_worker_in_a_hurry():
-    with mock.patch.object(dask_workers, "_SECONDS_FOR_ANSWER", 0.01):
-        return describe_worker()
-
-
 def test_a_chunk_may_run_on_a_workers_own_loop(client):
-    assert len(client.run(describe_worker_in_a_hurry)) == len(client.nthreads())
+    assert len(client.run(describe_worker)) == len(client.nthreads())
 
 
 @pytest.mark.skipif(os.name != "posix", reason="elsewhere the cache is the only place")

@@ -14,6 +14,7 @@ import multiprocessing
 import os
 import platform
 import sys
+import threading
 from collections.abc import Callable
 from concurrent import futures
 from pathlib import Path
@@ -110,7 +111,8 @@ class _Census:
         if (workers := _workers()) and (self._question is None or self._question.done()):
             loop = workers[0].loop.asyncio_loop
             self._question = asyncio.run_coroutine_threadsafe(self._ask(workers), loop)
-            futures.wait([self._question], _SECONDS_FOR_ANSWER)
+            if workers[0].thread_id != threading.get_ident():
+                futures.wait([self._question], _SECONDS_FOR_ANSWER)
         return self._count
 
     async def _ask(self, workers: list[Any]) -> None:
