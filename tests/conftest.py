@@ -98,7 +98,7 @@ def fresh(manager):
     made = []
 
     def make(**options):
-        made.append(mr.MemoryManager(queue=manager.queue, **{"paths": "", **options}))
+        made.append(mr.MemoryManager(**{"queue": manager.queue, "paths": "", **options}))
         return made[-1]
 
     yield make

@@ -275,6 +275,8 @@ TWO = """
 kernel void two(global int *a, global int *b) { a[get_global_id(0)] = 1; b[get_global_id(0)] = 2; }
 kernel void one(global int *a, global const int *b) { a[get_global_id(0)] = b[get_global_id(0)] + 1; }
 """
+CASTING = """kernel void k(global int *a, global const int *b) {
+    *(global float *)(a + get_global_id(0)) = vload2(0, b).x; }"""
 
 
 @pytest.mark.parametrize("adopted", [False, True])
@@ -292,13 +294,36 @@ def test_a_launch_never_loses_what_it_writes_to_a_stand_in(any_manager, adopted)
     assert not any_manager._runtime.stand_ins
 
 
-def test_nor_what_it_writes_to_a_handle_under_a_tensor_that_is_copied_back(any_manager):
-    program, tensor = any_manager.compile(TWO), any_manager.zeros(16, "int32")
-    with tensor.handle() as raw:
+@pytest.mark.parametrize("owner", ["own", "allocator", "caller", "other manager"])
+def test_nor_to_a_handle_under_a_tensor_that_is_copied_back(any_manager, fresh, owner):
+    manager, program = any_manager, any_manager.compile(TWO)
+    raw = {
+        "own": lambda: manager.empty(16, "int32").to_pyopencl().data,
+        "allocator": lambda: manager.allocator()(64),
+        "caller": lambda: cl.Buffer(manager.context, cl.mem_flags.READ_WRITE, 64),
+        "other manager": lambda: fresh(queue=manager.queue).empty(16, "int32").to_pyopencl().data,
+    }[owner]()
+    tensor = manager.adopt(raw, 16, "int32").fill(0)
+    for kernel in program.two, manager.compile(CASTING).k:
         with pytest.raises(mr.ExportError, match="overlaps"):
-            program.two(4, raw, tensor[::-2])
-        program.one(4, raw, tensor[::2])
+            kernel(4, raw, tensor[::-2])
+    program.one(4, raw, tensor[::2])
     assert tensor.numpy().tolist() == [1] * 4 + [0] * 12
+
+
+@pytest.mark.parametrize("handle_is_image", [False, True])
+def test_an_image_and_its_buffer_are_written_together_or_refused(any_manager, handle_is_image):
+    kernel = any_manager.compile("""kernel void k(write_only image2d_t a, global int *b) {
+        write_imagei(a, (int2)(0), (int4)(1)); b[4] = 2; }""").k
+    texture = any_manager.zeros((2, 2, 4), "int32", TEXTURE)
+    flat, expected = texture.storage.view(16, "int32"), [1, 1, 1, 1, 2, 0]
+    with (texture if handle_is_image else flat).handle() as raw:
+        try:
+            kernel(1, *((raw, flat) if handle_is_image else (texture, raw)))
+        except mr.ExportError:
+            assert not any_manager.paths.shared_images
+            expected = [0] * 6
+    assert flat.numpy()[:6].tolist() == expected
 
 
 @pytest.mark.parametrize("key", [np.s_[16:], np.s_[1:], np.s_[2:]], ids=str)

@@ -19,6 +19,7 @@ from memruntime.interop.leases import Lease
 from memruntime.layout.dtypes import BYTE
 from memruntime.layout.layout import Layout, layout_of, placed
 from memruntime.layout.scopes import LAYERS, TEXTURE
+from memruntime.storage.foreign import root_of
 from memruntime.storage.heap import Heap
 from memruntime.storage.replicas import Replicas
 from memruntime.storage.storage import View
@@ -115,7 +116,7 @@ def _adopted(heap: Heap, memory: Any, layout: Layout, queue: Any) -> Any:
             if other is not None:
                 lease.use_on(other, for_good=True)
         else:
-            replicas, start = _foreign(heap, memory, layout, lease)
+            replicas, start = _foreign(heap, memory, layout)
             if other is not None and other.int_ptr not in replicas.sharers:
                 replicas.share_with({other.int_ptr: other}, other.int_ptr)
                 join_queues(other, heap.device.queue)
@@ -141,14 +142,9 @@ def _own(lease: Lease, memory: Any, layout: Layout) -> Replicas:
     return replicas
 
 
-def _foreign(heap: Heap, memory: Any, layout: Layout, lease: Lease | None) -> tuple[Replicas, int]:
+def _foreign(heap: Heap, memory: Any, layout: Layout) -> tuple[Replicas, int]:
     """Parts of one buffer share their replicas. Commands go to the whole."""
-    root, start = memory, 0
-    if not isinstance(memory, cl.Image):
-        if lease is not None:  # another manager's
-            root, start = lease.block.slab.buffer, lease.block.offset + lease.start
-        elif (parent := driver.parent_of(memory)) is not None:
-            root, start = parent, memory.offset
+    root, start = root_of(memory)
     replicas = heap.runtime.adopted.get(root.int_ptr)
     if replicas is None or replicas.dead:
         whole = cl.MemoryObject.from_int_ptr(root.int_ptr)

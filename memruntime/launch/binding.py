@@ -17,7 +17,7 @@ from memruntime.allocators.blocks import Request
 from memruntime.device import driver
 from memruntime.device.kernels import Bound, KernelStock, enqueue
 from memruntime.errors import ArgumentError
-from memruntime.launch.handles import check_copy, check_stand_ins
+from memruntime.launch.handles import check_writes
 from memruntime.launch.signature import POINTER, SCALAR, Parameter, overlap_remedy
 from memruntime.layout.layout import Layout
 from memruntime.layout.overlap import share_bytes
@@ -105,9 +105,10 @@ class Binder:
         grids, viewed, numbers, others = detail
         kernels, whole = self._kernels, self._any_alignment
         if lacking is None:
-            if self._runtime.stand_ins:
-                check_stand_ins(self._runtime, zip(viewed, views, strict=True), others)
-            if self._runtime.debug or not grids:
+            runtime = self._runtime
+            if runtime.stand_ins or (others and runtime.in_use):
+                check_writes(runtime, zip(viewed, views, blocks, strict=True), others)
+            if runtime.debug or not grids:
                 return None
             memories = []
             for view in views:
@@ -232,8 +233,8 @@ class Binder:
         return self.bind([use.shown[0] for use in uses], views, detail, lacking)
 
     def _stand_in(self, use: _Use, others: Any, stack: contextlib.ExitStack) -> None:
-        for parameter in use.parameters if others else ():
-            check_copy(self._runtime, parameter, use.view, others)
+        if others:
+            check_writes(self._runtime, [(each, use.view, None) for each in use.parameters], others)
         layout, heap = use.view.layout, use.view.storage.allocator
         request: Any = Request(0, layout.nbytes)
         if use.parameters[0].kind != POINTER:

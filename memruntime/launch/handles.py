@@ -1,43 +1,79 @@
-"""Refusing a launch in which a copy back would undo what the kernel writes through a raw handle."""
+"""Refusing a launch in which a copy would undo what the kernel writes through a raw handle."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
+
+import pyopencl as cl
 
 from memruntime.errors import ExportError
 from memruntime.launch.signature import Parameter, overlap_remedy
+from memruntime.layout.dtypes import BYTE
+from memruntime.layout.layout import Layout, layout_of
+from memruntime.layout.overlap import share_bytes
+from memruntime.storage.foreign import root_of
 from memruntime.storage.runtime import Runtime
 from memruntime.storage.storage import View
 
-Arguments = Iterable[tuple[Parameter, Any]]
+
+class _Write(NamedTuple):
+    parameter: Parameter
+    replicas: Any
+    layout: Layout
+    block: Any  # that the kernel sees, or None for a copy
 
 
-def check_stand_ins(runtime: Runtime, tensors: Arguments, others: Arguments) -> None:
-    """A handle's stand-in is refreshed whole after a write to the view that it stands for."""
-    written = [each for each in tensors if each[0].declared_written]
-    for parameter, view in [*written, *_written_handles(others)]:
-        while (found := runtime.stand_ins.get(id(view.storage.replicas))) and (stand_in := found()):
-            view = stand_in.view
-            _refuse_overlap(runtime, parameter, view, written)
+def check_writes(
+    runtime: Runtime,
+    tensors: Iterable[tuple[Parameter, View, Any]],
+    others: Iterable[tuple[Parameter, Any]],
+) -> None:
+    """Each tensor comes with the block in which the kernel sees it, or None if that is a copy."""
+    writes = [
+        _Write(parameter, view.storage.replicas, view.layout, block)
+        for parameter, view, block in tensors
+        if parameter.written and view.storage.replicas is not None
+    ]
+    handles = list(_through_handles(runtime, others)) if writes else []
+    handles += [each for write in handles + writes for each in _stood_for(runtime, write)]
+    for handle in handles:
+        for write in writes:
+            apart = write.replicas is handle.replicas and write.block is not handle.block
+            if apart and share_bytes(write.layout, handle.layout):
+                first, second = handle.parameter, write.parameter
+                raise ExportError(
+                    f"{first.label} overlaps {second.label} through a raw handle, and one is a "
+                    f"copy, so a write would be lost; {overlap_remedy([first, second])}"
+                )
 
 
-def check_copy(runtime: Runtime, parameter: Parameter, view: View, others: Arguments) -> None:
-    """A tensor that is shown to the kernel as a copy is copied back whole."""
-    if parameter.declared_written:
-        _refuse_overlap(runtime, parameter, view, _written_handles(others))
-
-
-def _written_handles(others: Arguments) -> Iterator[tuple[Parameter, View]]:
+def _through_handles(runtime: Runtime, others: Iterable[tuple[Parameter, Any]]) -> Iterator[_Write]:
     for parameter, value in others:
-        if parameter.declared_written and (lease := getattr(value, "memruntime_lease", None)):
-            yield parameter, lease.reach()
+        if not (parameter.declared_written and isinstance(value, cl.MemoryObjectHolder)):
+            continue
+        lease = getattr(value, "memruntime_lease", None)
+        if lease is not None and lease.storage.allocator.runtime is runtime:
+            replicas, start = lease.storage.replicas, lease.start
+        else:
+            root, start = root_of(value)
+            replicas = runtime.adopted.get(root.int_ptr)
+        if replicas is not None:
+            yield from _exposed(parameter, value, replicas, start)
 
 
-def _refuse_overlap(runtime: Runtime, parameter: Parameter, view: View, written: Arguments) -> None:
-    for other, reach in written:
-        if runtime.may_overlap(view, reach):
-            raise ExportError(
-                f"{parameter.label} overlaps {other.label} through a raw handle, and one is a copy, "
-                f"so a write would be lost; {overlap_remedy([parameter, other])}"
-            )
+def _exposed(parameter: Parameter, handle: Any, replicas: Any, start: int) -> Iterator[_Write]:
+    """Exports of one byte all have it in one block. An image's own size may count padding."""
+    for export in replicas.watchers.overlapping(start, start + 1):
+        if export.in_place:
+            nbytes = export.stop - start if isinstance(handle, cl.Image) else handle.size
+            yield _Write(parameter, replicas, layout_of(nbytes, BYTE, offset=start), export.block)
+
+
+def _stood_for(runtime: Runtime, write: _Write) -> Iterator[_Write]:
+    """A write to a handle's stand-in is one to its view, which may be of another stand-in."""
+    found = runtime.stand_ins.get(id(write.replicas))
+    if write.parameter.declared_written and found and (stand_in := found()):
+        view = stand_in.view
+        yield (write := _Write(write.parameter, view.storage.replicas, view.layout, stand_in))
+        yield from _stood_for(runtime, write)
