@@ -215,9 +215,10 @@ def test_workers_spread_over_devices_and_divide_a_shared_one(client):
     client.cluster.scale(more := max(3, count + 1))
     client.wait_for_workers(more)
     # The newcomer is left its share before it has run anything.
-    for addresses in first, client.nthreads():
-        shares = [share for _, _, share in describe_workers(client, addresses)]
-        assert sorted(set(shares)) == ([0.33] if count == 1 else [0.5, 1])
+    shares = [share for _, _, share in describe_workers(client, first)]
+    assert shares == ([0.33] * 2 if count == 1 else [0.5, 1])
+    shares = [share for _, _, share in describe_workers(client, client.nthreads())]
+    assert shares[:3] == ([0.33] * 3 if count == 1 else [0.5, 0.5, 1])
 
 
 def test_a_chunk_may_run_on_a_workers_own_loop(client):
