@@ -737,24 +737,20 @@ def test_a_warm_replay_asks_the_driver_only_to_launch(each_manager, monkeypatch)
 
 
 @pytest.mark.parametrize("paths", ["", "gpu"])
-def test_dropping_or_closing_it_returns_its_memory(fresh, paths):
+def test_dropping_or_closing_it_returns_its_memory(fresh, paths, no_collector):
     manager = fresh(paths=paths)
     gc.collect()
-    gc.disable()
-    try:
-        fast, x = manager.capture(chain), manager.zeros((8, 8, 4), scope=TEXTURE)
-        results = [weakref.ref(fast(x)) for _ in range(3)]
-        assert live_bytes(manager) == x.nbytes + fast.arena_bytes
-        fast.close()
-        assert (live_bytes(manager), fast.arena_bytes) == (x.nbytes, 0)
-        assert fast(x)[0, 0, 0].item() == 12
-        del x
-        assert live_bytes(manager) == fast.arena_bytes > 0
-        del fast
-        assert live_bytes(manager) == 0
-        assert [each() for each in results] == [None] * 3
-    finally:
-        gc.enable()
+    fast, x = manager.capture(chain), manager.zeros((8, 8, 4), scope=TEXTURE)
+    results = [weakref.ref(fast(x)) for _ in range(3)]
+    assert live_bytes(manager) == x.nbytes + fast.arena_bytes
+    fast.close()
+    assert (live_bytes(manager), fast.arena_bytes) == (x.nbytes, 0)
+    assert fast(x)[0, 0, 0].item() == 12
+    del x
+    assert live_bytes(manager) == fast.arena_bytes > 0
+    del fast
+    assert live_bytes(manager) == 0
+    assert [each() for each in results] == [None] * 3
 
 
 @pytest.mark.parametrize("paths", ["", "gpu"])

@@ -1,6 +1,5 @@
 """Programs are remembered, in memory and on disk, and never stale."""
 
-import gc
 import os
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -55,19 +54,15 @@ def test_a_repeat_builds_nothing(manager, builds, disk, monkeypatch):
     assert len(builds) == 4
 
 
-def test_the_memory_does_not_keep_its_runtime(manager):
+def test_the_memory_does_not_keep_its_runtime(manager, no_collector):
     class Runtime:
         device = manager._runtime.device
 
     runtime = Runtime()
     runtime.programs, alive = Programs(runtime), weakref.ref(runtime)
-    gc.disable()
-    try:
-        assert runtime.programs.compile(SOURCE, "-DVALUE=1").k.name == "k"
-        del runtime
-        assert alive() is None
-    finally:
-        gc.enable()
+    assert runtime.programs.compile(SOURCE, "-DVALUE=1").k.name == "k"
+    del runtime
+    assert alive() is None
 
 
 def test_headers_are_always_the_current_ones(manager, disk, tmp_path, monkeypatch):
