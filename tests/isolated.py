@@ -1,6 +1,7 @@
 """Scenarios that need a process of their own, since they exhaust, fork or end it."""
 
 import _imp
+import atexit
 import contextlib
 import faulthandler
 import gc
@@ -26,6 +27,7 @@ from oracle import SLOW_KERNEL, TEXTURE, assert_same, random_bits, read_by_kerne
 
 import memruntime as mr
 from memruntime.device import compiler, driver
+from memruntime.host import workers
 
 MIB = 1 << 20
 
@@ -108,6 +110,37 @@ def finalise_during_transfers(paths):
         assert_same(texture.copy_from(data).numpy(), data)
     copying = False  # each finaliser would make more garbage than it clears
     gc.collect()
+
+
+def exit_during_a_finaliser_on_a_helper():
+    """Python ends threads that are still running at exit, which aborts if they are in the driver."""
+    manager, begun = mr.MemoryManager(), threading.Event()
+    slowly, data = manager.compile(SLOW_KERNEL).slowly, manager.zeros(1, "uint32")
+    slowly(1, data, data, 1, 1)
+    ended = []
+
+    class Late:
+        def __del__(self):
+            begun.set()
+            for _ in range(50):
+                slowly(1, data, data, 1, ROUNDS)
+                manager.finish()
+            ended.append(True)
+
+    def restore(self, restore=workers._NoCollection._restore):
+        restore(self)
+        Late()
+
+    def check():
+        if not ended:
+            os._exit(3)
+
+    workers._NoCollection._restore = restore
+    atexit.unregister(workers._end_threads)
+    atexit.register(check)  # they run in reverse
+    atexit.register(workers._end_threads)
+    workers.sheltered(bool)
+    begun.wait()
 
 
 def alternate_parts_and_whole(paths):

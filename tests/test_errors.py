@@ -103,7 +103,7 @@ def test_unknown_paths_are_refused():
 
 
 @pytest.mark.parametrize("paths", ["", "gpu"])
-def test_the_import_and_a_first_round_trip_stay_light(paths):
+def test_the_import_and_a_first_round_trip_stay_light(paths, tmp_path, monkeypatch):
     script = """
 import sys, numpy as np, memruntime as mr
 from memruntime.device import driver
@@ -114,5 +114,6 @@ for scope in mr.SCOPES:
     assert (manager.asarray(photo[::-1], scope=scope).numpy() == photo[::-1]).all()
 assert not {"click", "rich", "matplotlib", "pyopencl.array"} & set(sys.modules)
 """
-    for warm in ([], ["warm"]):  # the first run may have to probe
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))  # other tests make the shared one forget
+    for warm in ([], ["warm"]):  # the first run has to probe
         subprocess.run([sys.executable, "-c", script, paths, *warm], check=True)

@@ -292,6 +292,11 @@ def test_finalisers_during_threaded_transfers(paths):
     isolated.run_alone(isolated.finalise_during_transfers, paths)
 
 
+@pytest.mark.large
+def test_the_exit_waits_for_a_finaliser_on_a_thread_of_ours():
+    isolated.run_alone(isolated.exit_during_a_finaliser_on_a_helper)
+
+
 @pytest.fixture
 def eager_switching():
     interval = sys.getswitchinterval()

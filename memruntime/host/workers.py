@@ -23,7 +23,6 @@ from memruntime.layout.dtypes import Array
 from memruntime.locking import locked
 
 MAX_THREADS = 12  # more only contend for the GIL and the memory bus
-_SECONDS_AT_EXIT = 5
 _SECONDS_TO_BEGIN = 1
 
 Job = Callable[[int, Iterator[Any]], None]
@@ -31,6 +30,7 @@ Inbox = SimpleQueue[Callable[[], None] | None]
 
 _inboxes: list[Inbox] = []  # a lane always gets the same thread, whose core has its slots cached
 _threads: list[tuple[threading.Thread, Inbox]] = []
+_shelters: set[Any] = set()  # a lock for each running thread of `sheltered`
 
 
 def usable_threads() -> int:
@@ -141,6 +141,7 @@ class _NoCollection:
 _no_collection = _NoCollection()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_no_collection.after_fork)
+    os.register_at_fork(after_in_child=_shelters.clear)
 
 
 class _Sheltered(Work):
@@ -159,8 +160,14 @@ class _Sheltered(Work):
 
     def start(self) -> None:
         with contextlib.suppress(RuntimeError, Empty):
-            _thread.start_new_thread(self._help, (1,))  # a `Thread` has such locks of its own
+            _thread.start_new_thread(self._live, ())  # a `Thread` has such locks of its own
             self._begun.get(timeout=_SECONDS_TO_BEGIN)
+
+    def _live(self) -> None:
+        with (alive := threading.RLock()):
+            _shelters.add(alive)
+            self._help(1)  # a collection can start here after the caller has gone on
+            _shelters.discard(alive)
 
     def stop(self) -> None:
         """The work may take any time, so repeated interrupts get through."""
@@ -202,7 +209,9 @@ def _end_threads() -> None:
     """Python would end them wherever they are, which aborts the process if that is in C++."""
     for thread, inbox in _threads:
         inbox.put(None)
-        thread.join(_SECONDS_AT_EXIT)
+        thread.join()
+    for alive in list(_shelters):
+        locked(alive, bool)
 
 
 def pieces(shape: tuple[int, ...], itemsize: int, limit: int) -> list[tuple[Any, ...]]:
