@@ -152,8 +152,6 @@ def test_a_kernel_after_a_chain_through_one_array_does_not_wait(each_manager, bl
 @pytest.mark.parametrize("kind", TENSORS)
 def test_work_on_the_device_does_not_wait(each_manager, blocked, kind):
     manager = each_manager
-    if kind == "volume" and manager.device.platform.name == "NVIDIA CUDA":
-        pytest.xfail("a call waits there, and the watchdog cannot open the gate")
     tensor, add = TENSORS[kind](manager), manager.compile(KERNELS).add
     data = noise(tensor.shape)
     source, out = manager.asarray(data), manager.empty(data.shape, "uint32")
@@ -172,6 +170,19 @@ def test_work_on_the_device_does_not_wait(each_manager, blocked, kind):
         _, transfer = work()
         assert not transfer.done
     assert_same(transfer.wait().numpy(), np.concatenate([data[:1], data[:-1]])[::-1] + 1)
+
+
+@pytest.mark.parametrize("spare", [0, 1 << 16])
+def test_a_volume_takes_the_fill_that_waits_on_nvidia_only_at_the_limit(fresh, monkeypatch, spare):
+    if spare:
+        monkeypatch.setattr(driver, "fill_image", None)
+    shape = 32, 32, 64, 4
+    manager = fresh(paths="gpu", limit=(1 << 20) + spare)
+    volume = manager.zeros(shape, "uint32", "global.texture-3d")
+    volume[1:].fill(9)
+    expected = np.zeros(shape, "uint32")
+    expected[1:] = 9
+    assert_same(volume.numpy(), expected)
 
 
 def test_an_array_that_is_passed_by_value_is_waited_for(each_manager):

@@ -39,6 +39,7 @@ class Paths:
     lone_sub_buffers: bool  # no two may overlap: NVIDIA crashes when one of them is released
     host_frees_sub_buffers: bool  # the driver aborts if its own thread makes the last release
     early_reads: bool  # an upload may read memory that is not page-locked as soon as it is enqueued
+    volume_fills_wait: bool  # NVIDIA's fill of a 3D image waits for the queue, holding the GIL
     serial_enqueues: bool  # PoCL 3 crashes if two threads enqueue on one buffer at once
     image_pitch_texels: int  # an aliased image's width is a multiple of this; 0 with no aliasing
     image_base_texels: int  # and its offset of this
@@ -62,7 +63,7 @@ _PRESETS = {
     "mobile": "integrated,shared_memory=0",
     "intel-gpu": "mobile,mapped_buffers=0,side_queues=1,image_kernels=1",
     "amd": "intel-gpu,pinned_staging=1,pin_by_mapping=1",
-    "gpu": "amd,pin_by_mapping=0,lone_sub_buffers=1",
+    "gpu": "amd,pin_by_mapping=0,lone_sub_buffers=1,volume_fills_wait=1",
 }
 _NEED_HARDWARE = (
     "images",
@@ -139,6 +140,7 @@ def _best(device: cl.Device, off: set[str]) -> Paths:
         lone_sub_buffers=not (cpu or may_alias or shared),
         host_frees_sub_buffers=pocl,
         early_reads=not cpu,
+        volume_fills_wait=nvidia,
         serial_enqueues=not nvidia,
         image_pitch_texels=pitch,
         image_base_texels=base or 1,

@@ -23,6 +23,7 @@ from memruntime.host.workers import copy_host, pieces
 from memruntime.layout.dtypes import BYTE, Array, as_bytes
 from memruntime.layout.layout import Layout, layout_of
 from memruntime.layout.overlap import Key, cut, safe_order, share_bytes
+from memruntime.layout.scopes import VOLUME
 from memruntime.storage.commands import COPIES, DOWNLOADS, UPLOADS, Action
 from memruntime.storage.heap import Heap
 from memruntime.storage.shortage import host_array
@@ -238,6 +239,9 @@ def _fill(blocks: list[Any], views: Sequence[View], pattern: bytes) -> None:
     slab, device = block.slab, heap.device
     if slab.image is not None:
         bounds, value = bounds_of(slab, layout), np.frombuffer(pattern, layout.dtype)
+        if slab.image.kind == VOLUME and device.paths.volume_fills_wait:
+            with contextlib.suppress(OutOfMemoryError):
+                return _fill_by_copy(heap, block, layout, pattern)
         alike = bounds.covered and layout.dtype == slab.image.format.dtype
         if alike and images.fill(device, slab, bounds.rect, value):
             return
@@ -247,6 +251,11 @@ def _fill(blocks: list[Any], views: Sequence[View], pattern: bytes) -> None:
         shortest = pattern[:1] if is_odd_zero else pattern
         if driver.fill_range(device.queue, buffer, shortest, start + layout.start, layout.nbytes):
             return
+    _fill_by_copy(heap, block, layout, pattern)
+
+
+def _fill_by_copy(heap: Heap, block: Any, layout: Layout, pattern: bytes) -> None:
+    device = heap.device
     with heap.scratch(len(pattern)) as scratch:
         buffer, start = scratch.slab.place(scratch)
         if not driver.fill_range(device.queue, buffer, pattern, start, len(pattern)):
