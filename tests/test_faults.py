@@ -23,7 +23,7 @@ from oracle import SLOW_KERNEL, TEXTURE, assert_same, random_bits, read_by_kerne
 import memruntime as mr
 from memruntime.allocators import pool
 from memruntime.device import compiler, discovery, driver
-from memruntime.host import workers
+from memruntime.host import copies
 from memruntime.interop import leases
 from memruntime.storage import heap, storage
 from memruntime.transfer import images, link, staging
@@ -395,7 +395,7 @@ def test_an_unviewed_image_is_saved_with_no_memory_to_spare(fresh, paths, give_u
     assert_same(storage.view(data.shape, "uint8").numpy(), data)
 
 
-def interrupted(action, nth, modules=(link, workers, images)):
+def interrupted(action, nth, modules=(link, staging, copies, images)):
     """Raise KeyboardInterrupt at the `nth` point in them where Python looks for signals."""
     files, counter = {module.__file__ for module in modules}, itertools.count()
 
@@ -486,8 +486,8 @@ def test_a_lost_block_is_reused_only_after_other_queues(fresh, monkeypatch):
 
 
 def wait_for_stragglers(manager):
-    barrier = threading.Barrier(len(workers._inboxes) + 1)
-    for inbox in workers._inboxes:
+    barrier = threading.Barrier(len(copies._inboxes) + 1)
+    for inbox in copies._inboxes:
         inbox.put(barrier.wait)
     barrier.wait(60)
     manager.finish()
@@ -496,7 +496,7 @@ def wait_for_stragglers(manager):
 @pytest.mark.parametrize("paths", ["", "gpu,image_kernels=0"])
 @pytest.mark.parametrize(("scope", "channels"), [("global", 4), (TEXTURE, 4), (TEXTURE, 3)])
 def test_an_interrupt_leaves_the_callers_array_alone(fresh, monkeypatch, paths, scope, channels):
-    for module in (staging, workers):
+    for module in (staging, copies):
         monkeypatch.setattr(module, "usable_threads", lambda: 3)
     manager = fresh(paths=f"{paths},large_bytes=65536,chunk_bytes=262144,pooled_bytes=65536")
     data = random_bits(np.random.default_rng(0), (256, 1000, channels), "uint8") & 0x7F

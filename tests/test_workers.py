@@ -6,11 +6,13 @@ import signal
 import sys
 import threading
 import time
+import weakref
+from queue import SimpleQueue
 
 import numpy as np
 import pytest
 
-from memruntime.host import workers
+from memruntime.host import copies, workers
 
 MAIN = threading.main_thread().ident
 
@@ -26,19 +28,51 @@ def test_the_count_follows_the_cores_that_the_process_may_use():
     assert workers.usable_threads() == min(len(allowed), workers.MAX_THREADS)
 
 
-def test_every_item_is_done_once_by_threads_that_do_not_hold_up_exit():
-    done = []
-    workers.share(lambda lane, items: done.extend(items), list(range(1000)), 4)
-    assert sorted(done) == list(range(1000))
+def test_every_pair_is_copied_by_threads_that_do_not_hold_up_exit():
+    source = np.arange(100_000).reshape(100, -1)
+    target = np.zeros_like(source)
+    copies.copy_pairs(list(zip(target, source, strict=True)), 4)
+    assert np.array_equal(target, source)
     helpers = [thread for thread in threading.enumerate() if thread.name == "memruntime-copy"]
     assert len(helpers) >= 3
     assert all(thread.daemon for thread in helpers)
 
 
+def test_the_caller_copies_for_a_helper_that_is_held_up(monkeypatch, no_collector):
+    """As by a finaliser that waits for a lock which the caller holds."""
+    monkeypatch.setattr(copies, "_inboxes", [late := SimpleQueue()])
+    source, target, done = np.arange(10), np.zeros((2, 10), int), []
+
+    def work(under_way):
+        under_way.start(5, target[0], source)
+        done.append(under_way.next_done())
+        under_way.start(6, target[1], source)
+
+    copies.with_copies(1, work)
+    assert done == [5] and (target == source).all()
+    target[...], gone = 0, weakref.ref(source)
+    source = None
+    assert gone() is None
+    late.get()(), late.get()()
+    assert not target.any()
+
+
+@pytest.mark.parametrize("helpers", [0, 2])
+@pytest.mark.parametrize("awaited", [False, True])
+def test_a_failed_copy_is_raised_in_the_caller(helpers, awaited):
+    def work(under_way):
+        under_way.start(0, np.zeros(3), np.zeros(4))
+        if awaited:
+            under_way.next_done()
+
+    with pytest.raises(ValueError, match="broadcast"):
+        copies.with_copies(helpers, work)
+
+
 @pytest.mark.parametrize("shape", [(), (1000,), (7, 130), (3, 5, 41), (2, 900)])
 def test_pieces_cover_an_array_in_order(shape):
     array = np.arange(np.prod(shape, dtype=int), dtype="i4").reshape(shape)
-    parts = [array[key] for key in workers.pieces(shape, 4, 256)]
+    parts = [array[key] for key in copies.pieces(shape, 4, 256)]
     assert max(part.nbytes for part in parts) <= 256
     assert np.concatenate([part.ravel() for part in parts]).tolist() == array.ravel().tolist()
 

@@ -40,7 +40,6 @@ class Paths:
     host_frees_sub_buffers: bool  # the driver aborts if its own thread makes the last release
     early_reads: bool  # an upload may read memory that is not page-locked as soon as it is enqueued
     volume_fills_wait: bool  # NVIDIA's fill of a 3D image waits for the queue, holding the GIL
-    serial_enqueues: bool  # PoCL 3 crashes if two threads enqueue on one buffer at once
     image_pitch_texels: int  # an aliased image's width is a multiple of this; 0 with no aliasing
     image_base_texels: int  # and its offset of this
     small_bytes: int = 64 * KIB  # up to here the host rearranges data, so nothing is compiled
@@ -141,7 +140,6 @@ def _best(device: cl.Device, off: set[str]) -> Paths:
         host_frees_sub_buffers=pocl,
         early_reads=not cpu,
         volume_fills_wait=nvidia,
-        serial_enqueues=not nvidia,
         image_pitch_texels=pitch,
         image_base_texels=base or 1,
         band_bytes=4 * MIB if discrete else 2 * MIB,

@@ -24,7 +24,8 @@ from memruntime.device.paths import Paths
 from memruntime.dropin.results import Results
 from memruntime.errors import DeviceError, OutOfMemoryError, StateError
 from memruntime.host import forking
-from memruntime.host.workers import copy_host, usable_threads
+from memruntime.host.copies import copy_host
+from memruntime.host.workers import usable_threads
 from memruntime.layout.dtypes import BYTE, Array
 from memruntime.storage.runtime import Runtime
 from memruntime.transfer import link
@@ -97,8 +98,8 @@ class Link:
         if not forking.inherited():
             self._runtime.host.close()
 
-    def stages(self, data: Array) -> bool:
-        return link.wants_pinning(self._runtime, data)
+    def stages(self, data: Array, inward: bool = True) -> bool:
+        return link.wants_pinning(self._runtime, data, inward)
 
     def fill(self, buffer: Any, host: Any) -> None:
         """A new buffer, which no queue knows of yet."""
@@ -114,7 +115,7 @@ class Link:
         if data is None or type(at) is not int or not isinstance(buffer, cl.MemoryObjectHolder):
             return None
         maps = self._maps(data, buffer, self.paths.mapped_buffers or self.paths.mapped_images)
-        if not (maps or self.stages(data)) or buffer.type != cl.mem_object_type.BUFFER:
+        if not (maps or self.stages(data, inward)) or buffer.type != cl.mem_object_type.BUFFER:
             return None
         if not 0 <= at <= buffer.size - data.nbytes or buffer.flags & cl.mem_flags.USE_HOST_PTR:
             return None
@@ -141,7 +142,7 @@ class Link:
             return None
         data = data[: box.nbytes]
         maps = self._maps(data, image, self.paths.mapped_images)
-        if not (maps or self.stages(data)) or image.flags & cl.mem_flags.USE_HOST_PTR:
+        if not (maps or self.stages(data, inward)) or image.flags & cl.mem_flags.USE_HOST_PTR:
             return None
         first = plain(queue, image, box.origin, (1, 1, 1), host, 0, 0, call.wait_for)
         queue = _after(first, queue)

@@ -30,7 +30,7 @@ class Background:
         self._step: Any = step
         self._undone = dict(enumerate(items))
         self._wait_until_ready = wait_until_ready
-        self._work = Work(self._do, list(self._undone), threads + 1)
+        self._work = Work(self._do, list(self._undone), threads)
         self._finishing = threading.RLock()
 
     def start(self) -> None:
@@ -55,9 +55,9 @@ class Background:
             raise
 
     def _finish(self) -> None:
-        self._do(0, self._work.draw())
+        self._do(self._work.draw())
         self._work.stop()
-        self._do(0, iter(list(self._undone)))
+        self._do(iter(list(self._undone)))
         self._undone.clear()
         self._step = None
 
@@ -73,7 +73,7 @@ class Background:
         self._ready()
         self._work.start()
 
-    def _do(self, lane: int, indices: Iterator[int]) -> None:
+    def _do(self, indices: Iterator[int]) -> None:
         try:
             for index in indices:
                 if self.failure is None:

@@ -1,4 +1,4 @@
-"""Threads that share out large host copies. NumPy releases the GIL while it copies."""
+"""The library's own threads, and work that they share with the caller."""
 
 from __future__ import annotations
 
@@ -16,19 +16,16 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
-import numpy as np
-
 from memruntime.host.limits import usable_cores
-from memruntime.layout.dtypes import Array
 from memruntime.locking import locked
 
 MAX_THREADS = 12  # more only contend for the GIL and the memory bus
 _SECONDS_TO_BEGIN = 1
 
-Job = Callable[[int, Iterator[Any]], None]
+Job = Callable[[Iterator[Any]], None]
 Inbox = SimpleQueue[Callable[[], None] | None]
 
-_inboxes: list[Inbox] = []  # a lane always gets the same thread, whose core has its slots cached
+_inboxes: list[Inbox] = []
 _threads: list[tuple[threading.Thread, Inbox]] = []
 _shelters: set[Any] = set()  # a lock for each running thread of `sheltered`
 
@@ -38,18 +35,16 @@ def usable_threads() -> int:
 
 
 class Work:
-    """`job(lane, items)` on several threads, each drawing from one list. Lane 0 is the caller's."""
+    """`job(items)` on several helpers, each drawing from one list, as the caller can too."""
 
-    def __init__(self, job: Job, items: list[Any], threads: int) -> None:
+    def __init__(self, job: Job, items: list[Any], helpers: int) -> None:
         self.failures: list[BaseException] = []
         self._job: Job | None = job
         self._pending = deque(items)
-        self._busy = [threading.RLock() for _ in range(1, threads)]
+        self._busy = [threading.RLock() for _ in range(helpers)]
 
     def start(self) -> None:
-        while len(_inboxes) < len(self._busy) and (inbox := new_thread("memruntime-copy")):
-            _inboxes.append(inbox)
-        for lane, inbox in enumerate(_inboxes[: len(self._busy)], 1):
+        for lane, inbox in enumerate(grow(_inboxes, len(self._busy), "memruntime-work")):
             inbox.put(partial(self._help, lane))
 
     def draw(self) -> Iterator[Any]:
@@ -75,34 +70,15 @@ class Work:
         if interrupt is not None:
             raise interrupt
 
-    def run(self) -> None:
-        """Do it now, this thread included. However it ends, none is at an item afterwards."""
-        try:
-            self.start()
-            if self._job:
-                self._job(0, self.draw())
-        finally:
-            try:
-                self.stop()
-            except BaseException:  # it may have struck before that began
-                self.stop()
-                raise
-        if self.failures:
-            raise self.failures.pop()
-
     def _help(self, lane: int) -> None:
         """No signal reaches this thread, so `with` is safe here."""
-        with _no_collection, self._busy[lane - 1]:
+        with _no_collection, self._busy[lane]:
             try:
                 if self._pending and self._job:  # one that wakes late need not be waited for
-                    self._job(lane, self.draw())
+                    self._job(self.draw())
             except BaseException as error:
                 self._pending.clear()
                 self.failures.append(error)
-
-
-def share(job: Job, items: list[Any], threads: int) -> None:
-    Work(job, items, threads).run()
 
 
 class _NoCollection:
@@ -150,13 +126,28 @@ class _Sheltered(Work):
     def __init__(self, work: Callable[[], Any], results: list[Any]) -> None:
         begun: SimpleQueue[None] = SimpleQueue()
 
-        def job(lane: int, items: Iterator[Any]) -> None:
+        def job(items: Iterator[Any]) -> None:
             for item in items:
                 begun.put(None)
                 results.append(item())
 
-        super().__init__(job, [work], 2)
+        super().__init__(job, [work], 1)
         self._begun = begun
+
+    def run(self) -> None:
+        """Do it now, this thread included. However it ends, none is at an item afterwards."""
+        try:
+            self.start()
+            if self._job:
+                self._job(self.draw())
+        finally:
+            try:
+                self.stop()
+            except BaseException:  # it may have struck before that began
+                self.stop()
+                raise
+        if self.failures:
+            raise self.failures.pop()
 
     def start(self) -> None:
         with contextlib.suppress(RuntimeError, Empty):
@@ -166,7 +157,7 @@ class _Sheltered(Work):
     def _live(self) -> None:
         with (alive := threading.RLock()):
             _shelters.add(alive)
-            self._help(1)  # a collection can start here after the caller has gone on
+            self._help(0)  # a collection can start here after the caller has gone on
             _shelters.discard(alive)
 
     def stop(self) -> None:
@@ -198,6 +189,13 @@ def new_thread(name: str) -> Inbox | None:
     return inbox
 
 
+def grow(team: list[Inbox], count: int, name: str) -> list[Inbox]:
+    """That many of the team, or as many as can be had."""
+    while len(team) < count and (inbox := new_thread(name)):
+        team.append(inbox)
+    return team[:count]
+
+
 def _serve(inbox: Inbox) -> None:
     while (task := inbox.get()) is not None:
         task()
@@ -212,34 +210,3 @@ def _end_threads() -> None:
         thread.join()
     for alive in list(_shelters):
         locked(alive, bool)
-
-
-def pieces(shape: tuple[int, ...], itemsize: int, limit: int) -> list[tuple[Any, ...]]:
-    """Indices that cut an array, in C order, into parts of at most `limit` bytes or one element."""
-    axis, below = len(shape), itemsize
-    while axis and below * shape[axis - 1] <= limit:
-        axis -= 1
-        below *= shape[axis]
-    if not axis:
-        return [(...,)]
-    length = shape[axis - 1]
-    count = -(-length // max(1, limit // below))
-    step = -(-length // count)
-    cuts = [slice(start, start + step) for start in range(0, length, step)]
-    return [(*outer, cut) for outer in np.ndindex(shape[: axis - 1]) for cut in cuts]
-
-
-def copy_host(target: Array, source: Array, large_bytes: int) -> None:
-    """`target[...] = source` for equal shapes, on every core if it is large."""
-    if target.nbytes < large_bytes or np.may_share_memory(target, source):
-        target[...] = source
-        return
-
-    def copy_parts(lane: int, parts: Iterator[Any]) -> None:
-        for part in parts:
-            target[part] = source[part]
-
-    threads = min(usable_threads(), 2 * target.nbytes // max(large_bytes, 1))
-    # Few, large parts: memcpy bypasses the cache only for those.
-    parts = pieces(target.shape, target.itemsize, -(-target.nbytes // threads) + large_bytes // 8)
-    share(copy_parts, parts, threads)

@@ -18,8 +18,8 @@ from memruntime.device.images import Rect
 from memruntime.device.slabs import HostSlab
 from memruntime.errors import OutOfMemoryError
 from memruntime.host.arrays import as_raw, assign
+from memruntime.host.copies import copy_host, pieces
 from memruntime.host.limits import compiler_has_room
-from memruntime.host.workers import copy_host, pieces
 from memruntime.layout.dtypes import BYTE, Array, as_bytes
 from memruntime.layout.layout import Layout, layout_of
 from memruntime.layout.overlap import Key, cut, safe_order, share_bytes

@@ -25,7 +25,8 @@ from memruntime.errors import OutOfMemoryError
 from memruntime.host import arrays, in_flight
 from memruntime.host.arrays import as_source, as_target, span_of
 from memruntime.host.background import Background
-from memruntime.host.workers import pieces, usable_threads
+from memruntime.host.copies import pieces
+from memruntime.host.workers import usable_threads
 from memruntime.layout.dtypes import BYTE, Array, as_bytes
 from memruntime.layout.layout import layout_of
 from memruntime.locking import locked

@@ -16,7 +16,7 @@ from memruntime.device.device import Device
 from memruntime.device.images import ImageShape, Rect
 from memruntime.device.slabs import ImageSlab
 from memruntime.errors import OutOfMemoryError
-from memruntime.host.workers import copy_host
+from memruntime.host.copies import copy_host
 from memruntime.layout.dtypes import BYTE, Array, as_bytes
 from memruntime.storage.heap import Heap, Scratch
 from memruntime.storage.runtime import Runtime

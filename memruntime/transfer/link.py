@@ -15,7 +15,7 @@ import pyopencl as cl
 
 from memruntime.device import driver
 from memruntime.device.slabs import HostSlab
-from memruntime.host.workers import copy_host
+from memruntime.host.copies import copy_host
 from memruntime.layout.dtypes import BYTE, Array, as_bytes
 from memruntime.storage.runtime import Runtime
 from memruntime.transfer.staging import Move, parts_of, staged, wait
@@ -110,6 +110,6 @@ def in_parts(
 
 def wants_pinning(runtime: Runtime, array: Array, inward: bool = True) -> bool:
     paths, spill = runtime.device.paths, runtime.spill
-    if array.nbytes < (1.5 if inward else 3) * paths.chunk_bytes or not paths.pinned_staging:
+    if array.nbytes < (0.75 if inward else 2) * paths.chunk_bytes or not paths.pinned_staging:
         return False  # for less, the driver's own staging wins
     return not (runtime.host.is_pinned(array) or (spill and spill.pool.is_pinned(array)))

@@ -13,7 +13,7 @@ import numpy as np
 
 from memruntime.errors import OutOfMemoryError
 from memruntime.host.arrays import span_of
-from memruntime.host.workers import copy_host, pieces
+from memruntime.host.copies import copy_host, pieces
 from memruntime.layout.dtypes import BYTE, Array
 from memruntime.layout.layout import Layout
 from memruntime.layout.overlap import cut

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,8 @@ from memruntime.allocator import Allocator
 from memruntime.allocators.blocks import WHOLE, Request
 from memruntime.allocators.pool import round_up
 from memruntime.host import arrays
-from memruntime.host.workers import pieces, share, usable_threads
+from memruntime.host.copies import copy_pairs, pieces
+from memruntime.host.workers import usable_threads
 from memruntime.kernels import batch
 from memruntime.kernels.batch import Spec
 from memruntime.layout.dtypes import BYTE, Array, as_bytes
@@ -101,14 +102,10 @@ class Run:
             own = self.inputs[id] = np.ndarray(
                 data.shape, data.dtype.newbyteorder("="), pooled, start
             )
+            if data.dtype.names:
+                arrays.assign(own, data)
+                continue
             keys = pieces(data.shape, data.itemsize, max(paths.chunk_bytes // 2, total // 64))
             pairs += [(own[key], data[key]) for key in keys]
-        share(
-            _copy_pairs, pairs, min(usable_threads(), len(pairs), 1 + total // paths.pooled_bytes)
-        )
+        copy_pairs(pairs, min(usable_threads(), len(pairs), 1 + total // paths.pooled_bytes))
         self._copied.update(starts)
-
-
-def _copy_pairs(lane: int, pairs: Iterator[tuple[Array, Array]]) -> None:
-    for target, source in pairs:
-        arrays.assign(target, source)
