@@ -1,5 +1,6 @@
 """Copies that do not wait: they return at once, keep their order, and report their failures."""
 
+import contextlib
 import gc
 import threading
 import weakref
@@ -104,7 +105,7 @@ def test_a_kernel_after_an_upload_does_not_wait(each_manager, blocked, host):
 
 
 @pytest.mark.parametrize("paths", ["gpu", "gpu,eager", "amd", "mobile"])
-@pytest.mark.parametrize("host", HOSTS)
+@pytest.mark.parametrize("host", [*HOSTS, "pin that failed"])
 def test_an_upload_follows_a_download_on_a_driver_that_reads_at_once(
     fresh, monkeypatch, paths, host
 ):
@@ -112,20 +113,72 @@ def test_an_upload_follows_a_download_on_a_driver_that_reads_at_once(
     manager, data, write = fresh(paths=paths), noise(), driver.write_buffer
 
     def hasty(queue, buffer, array, *rest):
-        locked = isinstance(array, np.ndarray) and manager._runtime.host.is_pinned(array)
+        locked = isinstance(array, np.ndarray) and manager._runtime.host.is_surely_pinned(array)
         return write(queue, buffer, array if locked else bytes(array), *rest)
 
     monkeypatch.setattr(driver, "write_buffer", hasty)
-    between = HOSTS[host](manager, ~data)
+    between = HOSTS.get(host, HOSTS["ordinary"])(manager, ~data)
     first, second = manager.asarray(data), manager.zeros(SHAPE, "uint32")
     gate = cl.UserEvent(manager.context)
     opener = threading.Timer(0.1, gate.set_status, [cl.command_execution_status.COMPLETE])
     cl.enqueue_barrier(manager.queue, wait_for=[gate])
     opener.start()
-    mr.copy_async(between, first.fill(5))
-    mr.copy_async(second, between)
+    with contextlib.nullcontext() if host in HOSTS else manager.pin(between):
+        mr.copy_async(between, first.fill(5))
+        mr.copy_async(second, between)
     opener.join()
     assert_same(second, np.full_like(data, 5))
+
+
+def test_a_chain_through_a_pinned_file_is_in_order(each_manager, tmp_path):
+    manager, between = each_manager, np.memmap(tmp_path / "file", "uint32", "w+", shape=1000)
+    slowly, busy = manager.compile(SLOW_KERNEL).slowly, manager.zeros(1, "uint32")
+    first, second = (manager.zeros(1000, "uint32") for _ in range(2))
+    with manager.pin(between):
+        slowly(1, busy, busy, 1, 3_000_000)
+        mr.copy_async(between, first.fill(5))
+        mr.copy_async(second, between)
+    assert (second.numpy() == 5).all()
+
+
+@pytest.mark.parametrize("paths", ["", "eager"])
+@pytest.mark.parametrize("copy", [mr.copy, mr.copy_async])
+def test_the_array_may_be_the_first_tensor_of_the_same_slab(fresh, paths, copy):
+    manager, data = fresh(paths=paths), noise()
+    first, second = manager.zeros(SHAPE, "uint32"), manager.asarray(data)
+    with first.map() as mapped:
+        copy(mapped, second)
+    assert_same(first, data)
+    with first.fill(3).map("r") as mapped:
+        copy(second, mapped)
+    assert_same(second, np.full_like(data, 3))
+
+
+def test_transfers_of_other_columns_of_an_array_are_not_waited_for(each_manager, blocked):
+    manager, data = each_manager, noise()
+    array, first, second = data.copy(), manager.zeros(SHAPE, "uint32"), manager.asarray(data)
+
+    def work():
+        mr.copy_async(array[:, :8], first[:, :8])
+        mr.copy_async(second[:, :12], array[:, 8:])
+        second[0].fill(3)
+
+    work()
+    manager.finish()
+    with blocked(manager.queue):
+        work()
+    assert_same(second[1:, :12], data[1:, 8:])
+
+
+def test_a_strided_download_does_not_stand_for_one_that_lies_between_its_rows(each_manager):
+    manager, array = each_manager, np.zeros((5, 64), "uint32")
+    slowly, busy = manager.compile(SLOW_KERNEL).slowly, manager.zeros(1, "uint32")
+    ones, last = manager.zeros((3, 64), "uint32").fill(1), manager.zeros(64, "uint32")
+    slowly(1, busy, busy, 1, 3_000_000)
+    mr.copy_async(array[1:4], ones)
+    mr.copy_async(array[::2], ones)
+    mr.copy_async(last, array[1])
+    assert (last.numpy() == 1).all()
 
 
 @pytest.mark.parametrize("host", HOSTS)

@@ -293,3 +293,9 @@ def test_float64_is_rounded_to_bfloat16_once(manager):
     for sign in 1, -1:
         result = mr.cast(manager.asarray(sign * values), bfloat16).numpy()
         assert_same(result.astype("float64"), sign * nearest)
+
+
+def test_a_cast_keeps_the_sign_of_a_zero_whatever_came_before(manager):
+    ones = manager.asarray(np.ones(4, "float32"))
+    for zero in -0.0, 0.0, -0.0:
+        assert_same(mr.cast(ones, "float32", zero, zero).numpy(), np.full(4, zero, "float32"))

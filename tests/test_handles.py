@@ -326,6 +326,73 @@ def test_an_image_and_its_buffer_are_written_together_or_refused(any_manager, ha
     assert flat.numpy()[:6].tolist() == expected
 
 
+def test_nor_to_an_image_between_the_rows_of_a_tensor(any_manager):
+    kernel = any_manager.compile("""kernel void k(global int *a, write_only image2d_t b) {
+        a[0] = 1; write_imagei(b, (int2)(0), (int4)(7)); }""").k
+    tensor, expected = any_manager.zeros((4, 32), "int32"), [1, 7]
+    with tensor[1:2].view(scope=TEXTURE).handle() as raw:
+        try:
+            kernel(1, tensor[::2], raw)
+        except mr.ExportError:
+            expected = [0, 0]
+    assert tensor.numpy()[:2, 0].tolist() == expected
+
+
+@pytest.mark.parametrize("handle_is_copy", [False, True])
+def test_nor_to_a_handle_whose_const_is_cast_away(any_manager, handle_is_copy):
+    kernel = any_manager.compile("""kernel void k(global const int *a, global int *b) {
+        ((global int *)a)[0] = 7; b[1] = 1; }""").k
+    whole = any_manager.zeros((4, 32), "int32")
+    first, second = (whole[:, 0], whole) if handle_is_copy else (whole, whole[:, 0])
+    with first.handle() as raw, pytest.raises(mr.ExportError, match="overlaps"):
+        kernel(1, raw, second)
+
+
+def test_another_object_for_a_handle_is_known_for_what_it_is(any_manager):
+    manager, data = any_manager, np.arange(1 << 12, dtype="int32")
+    tensor = manager.asarray(data)
+    with tensor[1:9].handle() as raw, pytest.raises(mr.ExportError, match="overlaps"):
+        manager.compile(TWO).two(4, cl.Buffer.from_int_ptr(raw.int_ptr), tensor[5:9])
+    with tensor.handle() as raw:
+        adopted = manager.adopt(cl.Buffer.from_int_ptr(raw.int_ptr), data.shape, "int32")
+        mr.copy(adopted[1:], tensor[:-1])
+    assert_same(tensor[1:], data[:-1])
+    address, raw = raw.int_ptr, None
+    assert address not in manager._runtime.exported
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_handle_may_lie_between_the_rows_of_another(any_manager, order):
+    program, tensor = any_manager.compile(TWO), any_manager.zeros((3, 256), "int32")
+    first, second = [tensor[::2], tensor[1]][::order]
+    with first.handle() as one, second.handle() as other:
+        program.two(256, *(one, other)[::order])
+    assert tensor.numpy()[:, 0].tolist() == [1, 2, 0]
+
+
+@pytest.mark.parametrize("paths", ["", "gpu"])
+def test_a_buffer_that_another_manager_adopted_outlasts_its_commands(fresh, paths):
+    manager = fresh(paths=paths)
+    other = fresh(queue=cl.CommandQueue(manager.context), paths=paths)
+    raw, ones = manager.allocator()(4096), np.ones(1024, "uint32")
+    start_slowly(other.queue, cl.Buffer(manager.context, cl.mem_flags.READ_WRITE, 4), 30_000_000)
+    other.adopt(raw).fill(9)
+    del raw
+    later = pyopencl.array.to_device(manager.queue, ones, allocator=manager.allocator())
+    other.finish()
+    assert_same(later.get(), ones)
+
+
+def test_a_released_buffer_and_a_queue_of_another_context_are_refused(manager):
+    raw = manager.allocator()(64)
+    raw.release()
+    with pytest.raises(mr.StateError, match="released"):
+        manager.adopt(raw)
+    stranger = cl.CommandQueue(cl.Context([manager.device]))
+    with pytest.raises(mr.ArgumentError, match="another context"):
+        pyopencl.array.empty(stranger, 4, "int32", allocator=manager.allocator())
+
+
 @pytest.mark.parametrize("key", [np.s_[16:], np.s_[1:], np.s_[2:]], ids=str)
 @pytest.mark.parametrize("mode", ["r", "rw"])
 def test_a_stand_in_that_is_closed_under_a_map_keeps_its_writes(fresh, key, mode):

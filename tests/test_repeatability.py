@@ -470,11 +470,14 @@ def test_writing_a_constants_id_is_refused(manager):
         lambda x, outputs: {"y": x[::-1]},
         lambda x, outputs: mr.cast(x, "float32"),
         lambda x, outputs: outputs.__setitem__(0, x),
+        lambda x, outputs: outputs[0][::-1],
+        lambda x, outputs: outputs[0][1:],
+        lambda x, outputs: np.zeros(x.shape),
     ],
 )
 def test_a_run_that_returns_its_result_is_refused(runner, returned):
     run = lambda self, context, outputs, inputs, *args: returned(inputs[0], outputs)  # noqa: E731
-    with pytest.raises(mr.ArgumentError, match="none of its outputs"):
+    with pytest.raises(mr.ArgumentError, match="not one of its outputs"):
         runner(adding(None, run=run))()
 
 

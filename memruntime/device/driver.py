@@ -32,6 +32,8 @@ create_sub_buffer: Any = cl.Buffer.get_sub_region
 
 read_buffer = _cl._enqueue_read_buffer
 write_buffer = _cl._enqueue_write_buffer
+read_rect = _cl._enqueue_read_buffer_rect
+write_rect = _cl._enqueue_write_buffer_rect
 copy_buffer = _cl._enqueue_copy_buffer
 fill_buffer = _cl._enqueue_fill_buffer
 map_buffer = _cl.enqueue_map_buffer
@@ -134,6 +136,15 @@ def fill_range(
         return False
     fill_buffer(queue, buffer, pattern, start, nbytes)
     return True
+
+
+def move_row(queue: Any, buffer: Any, data: Any, start: int, inward: bool, after: Any) -> cl.Event:
+    """For host bytes that may be the buffer's own first, with which PoCL skips a plain transfer."""
+    enqueue, region = write_rect if inward else read_rect, (len(data), 1, 1)
+    event: cl.Event = enqueue(
+        queue, buffer, data, (start, 0, 0), (0, 0, 0), region, None, None, after, False
+    )
+    return event
 
 
 def build(program: Any, options: str, device: cl.Device) -> None:

@@ -66,7 +66,7 @@ class Streamer:
         enqueue = driver.write_buffer if inward else driver.read_buffer
         first = min(-data.ctypes.data % mmap.PAGESIZE, len(data) - 1)
         last = len(data) - 1 - (len(data) - 1 - first) % mmap.PAGESIZE
-        events = [enqueue(queue, buffer, data[: first or 1], start, after, False)]
+        events = [driver.move_row(queue, buffer, data[: first or 1], start, inward, after)]
         if first < last:
             access = flags.READ_ONLY if inward else flags.READ_WRITE
             host = driver.create_buffer(

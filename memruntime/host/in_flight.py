@@ -23,12 +23,13 @@ class User(Protocol):
 
 
 class Use:
-    """A transfer's use of the addresses from an array's lowest to its highest."""
+    """A transfer's use of an array, which lies at the addresses from `start` to `stop`."""
 
-    __slots__ = ("start", "stop", "user", "write")
+    __slots__ = ("array", "start", "stop", "user", "write")
 
     def __init__(self, user: User, array: Array, write: bool) -> None:
         self.start, self.stop = byte_bounds(array)
+        self.array = array
         self.user = user
         self.write = write
 
@@ -36,16 +37,19 @@ class Use:
 readers: Spans[Use] = Spans()
 writers: Spans[Use] = Spans()
 _lock = threading.RLock()
+_MOST_COMPARED = 32  # beyond so many, uses are ordered by their addresses alone
+_MOST_WORK = 1000
 _NUMBERS = {int, float}
 
 
 def conflicts(array: Array, write: bool) -> list[Use]:
     """The uses that must end before this one begins."""
-    return locked(_lock, _conflicts, *byte_bounds(array), write)
+    near = locked(_lock, _conflicts, *byte_bounds(array), write)
+    return near if len(near) > _MOST_COMPARED else [u for u in near if _share(u.array, array)]
 
 
 def wait_for(array: Array, write: bool) -> None:
-    wait_for_addresses(*byte_bounds(array), write)
+    _wait(conflicts(array, write))
 
 
 def wait_for_values(values: Sequence[Any]) -> None:
@@ -59,7 +63,11 @@ def wait_for_values(values: Sequence[Any]) -> None:
 
 
 def wait_for_addresses(start: int, stop: int, write: bool) -> None:
-    for use in locked(_lock, _conflicts, start, stop, write):
+    _wait(locked(_lock, _conflicts, start, stop, write))
+
+
+def _wait(uses: list[Use]) -> None:
+    for use in uses:
         use.user.wait_for_array()
         end(use)
 
@@ -68,13 +76,27 @@ def begin(use: Use, after: list[Use]) -> None:
     """A write stands for the earlier uses that it covers and follows, which keeps searches short."""
     locked(_lock, (writers if use.write else readers).add, use)
     for earlier in after if use.write else ():
-        if use.start <= earlier.start and earlier.stop <= use.stop:
+        if _covers(use, earlier):
             end(earlier)
 
 
 def end(use: Use) -> None:
     discard: Callable[[Use], None] = (writers if use.write else readers).discard
     locked(_lock, discard, use)
+
+
+def _covers(use: Use, other: Use) -> bool:
+    if use.array.flags.forc:
+        return use.start <= other.start and other.stop <= use.stop
+    return use.array.__array_interface__ == other.array.__array_interface__
+
+
+def _share(first: Array, second: Array) -> bool:
+    try:
+        solve: Any = np.shares_memory
+        return bool(solve(first, second, max_work=_MOST_WORK))
+    except np.exceptions.TooHardError:
+        return True
 
 
 def _conflicts(start: int, stop: int, write: bool) -> list[Use]:

@@ -12,14 +12,14 @@ from memruntime.device import driver
 from memruntime.device.device import join_queues
 from memruntime.device.images import TYPES, ImageShape
 from memruntime.device.slabs import BufferSlab, ImageSlab
-from memruntime.errors import ArgumentError, ArgumentTypeError
+from memruntime.errors import ArgumentError, ArgumentTypeError, StateError
 from memruntime.interop.exports import other_queue
 from memruntime.interop.exposure import expose
 from memruntime.interop.leases import Lease
 from memruntime.layout.dtypes import BYTE
 from memruntime.layout.layout import Layout, layout_of, placed
 from memruntime.layout.scopes import LAYERS, TEXTURE
-from memruntime.storage.foreign import root_of
+from memruntime.storage.foreign import lease_on, root_of
 from memruntime.storage.heap import Heap
 from memruntime.storage.replicas import Replicas
 from memruntime.storage.storage import View
@@ -31,6 +31,8 @@ _NO_HOST_ACCESS = (
 
 def adopt(heap: Heap, memory: Any, shape: Any, dtype: Any, queue: Any) -> Any:
     heap.device.check_open()
+    if hasattr(getattr(memory, "base_data", memory), "memruntime_released"):
+        raise StateError("this buffer was released, and its memory is back in the pool")
     if isinstance(memory, cl.Image):
         return _adopted(heap, memory, _image_layout(heap, memory, shape, dtype), queue)
     if isinstance(memory, cl.MemoryObjectHolder):
@@ -102,12 +104,12 @@ def _extent(image: Any, scope: str) -> tuple[int, ...]:
 @driver.translated
 def _adopted(heap: Heap, memory: Any, layout: Layout, queue: Any) -> Any:
     other = _check(heap, memory, queue)
+    lease: Lease | None = lease_on(memory, heap.runtime)
     if not isinstance(memory, cl.Image) and layout.stop > (size := _usable_size(memory)):
         raise ArgumentError(
             f"shape {layout.shape} of {layout.dtype} needs {layout.stop} bytes, and the buffer "
             f"has {size}; shrink the shape"
         )
-    lease: Lease | None = getattr(memory, "memruntime_lease", None)
     own = lease is not None and lease.storage.allocator.runtime is heap.runtime
 
     def join() -> Any:
@@ -120,6 +122,8 @@ def _adopted(heap: Heap, memory: Any, layout: Layout, queue: Any) -> Any:
             if other is not None and other.int_ptr not in replicas.sharers:
                 replicas.share_with({other.int_ptr: other}, other.int_ptr)
                 join_queues(other, heap.device.queue)
+            if lease is not None:  # another manager's, which must not reuse it under our commands
+                lease.use_on(heap.device.public_queue, for_good=True)
         home: Any = replicas.home
         storage = home.storage_class(home, replicas.nbytes, None, replicas)
         return home.view(storage, placed(layout.form, layout.offset + start))
@@ -139,6 +143,7 @@ def _own(lease: Lease, memory: Any, layout: Layout) -> Replicas:
             )
         )
         replicas.share_with(lease.queues, id(lease.queues))
+        lease.register()
     return replicas
 
 

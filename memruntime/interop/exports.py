@@ -157,7 +157,9 @@ def _exported(replicas: Replicas, layout: Layout, leases: list[Lease]) -> Any:
         return None
     lease.exposures.append(expose(replicas, block, layout.start, layout.stop))
     leases.append(lease)
-    return lease.wrap(handle)
+    wrapped = lease.wrap(handle)
+    lease.register()
+    return wrapped
 
 
 def _stand_in_for(heap: Heap, layout: Layout) -> View:

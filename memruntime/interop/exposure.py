@@ -8,7 +8,8 @@ from typing import Any
 
 from memruntime.errors import ExportError
 from memruntime.host import in_flight
-from memruntime.layout.layout import Layout
+from memruntime.layout.dtypes import BYTE
+from memruntime.layout.layout import Layout, layout_of
 from memruntime.layout.overlap import share_bytes
 from memruntime.storage.replicas import Replicas
 from memruntime.storage.runtime import Runtime
@@ -56,6 +57,8 @@ def expose(replicas: Replicas, block: Any, start: int, stop: int, host: bool = F
     """Inside a command on those bytes."""
     same = None
     for other in replicas.watchers.overlapping(start, stop):
+        if isinstance(other, StandIn) and not share_bytes(other.view.layout, _span(start, stop)):
+            continue
         if not isinstance(other, Exposure) or (other.users and other.block is not block):
             raise ExportError(_ALREADY_OUT)
         if (other.block, other.start, other.stop, other.host) == (block, start, stop, host):
@@ -67,6 +70,10 @@ def expose(replicas: Replicas, block: Any, start: int, stop: int, host: bool = F
     exposure.after(replicas, None, False)  # type: ignore[arg-type]
     replicas.watchers.add(exposure)
     return exposure
+
+
+def _span(start: int, stop: int) -> Layout:
+    return layout_of(stop - start, BYTE, offset=start)
 
 
 class StandIn:
@@ -83,7 +90,10 @@ class StandIn:
         self._runtime = view.storage.allocator.runtime
         self._copying = self.overdue = False
         for other in replicas.watchers.overlapping(self.start, self.stop):
-            if not isinstance(other, StandIn) or share_bytes(other.view.layout, view.layout):
+            theirs = (
+                other.view.layout if isinstance(other, StandIn) else _span(other.start, other.stop)
+            )
+            if share_bytes(theirs, view.layout):
                 raise ExportError(_ALREADY_OUT)
         self._copy(dense, view, view.layout)
         self._own = dense.storage.replicated()

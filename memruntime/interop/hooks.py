@@ -43,8 +43,8 @@ def keeping_under_maps(inner: Any) -> Any:
 def _releasing(inner: Any) -> Any:
     def release(self: Any) -> None:
         inner(self)
-        if isinstance(self, cl.Buffer):
-            vars(self).pop("memruntime_lease", None)
+        if isinstance(self, cl.Buffer) and vars(self).pop("memruntime_lease", None):
+            vars(self)["memruntime_released"] = True
 
     return release
 

@@ -12,6 +12,7 @@ import pyopencl as cl
 
 from memruntime.device import driver
 from memruntime.device.device import join_queues, own_reference
+from memruntime.errors import ArgumentError
 from memruntime.interop.exposure import Exposure
 from memruntime.storage.replicas import follow_queues
 from memruntime.storage.storage import Bytes
@@ -40,6 +41,7 @@ class Lease:
     __slots__ = (
         "__array_interface__",
         "__weakref__",
+        "address",
         "block",
         "exposures",
         "first_use",
@@ -56,6 +58,7 @@ class Lease:
         self.storage = storage
         self.start = start
         self.handle: Any = None  # ours for the same driver object
+        self.address = 0  # of that object, once it can be found by it
         self.parent: Lease | None = None  # of the buffer that this was cut from
         self.exposures: list[Exposure] = []
         self.queues: dict[int, cl.CommandQueue] = {}  # others, on which it is used
@@ -69,6 +72,11 @@ class Lease:
         wrapped: Any = _new_object(_address(handle))
         wrapped.memruntime_lease = self
         return wrapped
+
+    def register(self) -> None:
+        """So that `from_int_ptr` cannot disguise the object as the caller's own."""
+        self.address, exported = _address(self.handle), self.storage.allocator.runtime.exported
+        exported.setdefault(self.address, {})[id(self)] = weakref.ref(self)
 
     def use_on(self, queue: cl.CommandQueue, for_good: bool = False) -> None:
         """From now on that queue may use the memory, so it follows what came before on ours.
@@ -99,6 +107,8 @@ class Lease:
 
     def _begin_on(self, queue: cl.CommandQueue) -> cl.CommandQueue:
         device = self.storage.allocator.device
+        if queue.context != device.context:
+            raise ArgumentError("this memory is of another context; use a queue on manager.context")
         lent = weakref.ref(self.parent or self), self.block, self.queues
         self.storage.allocator.runtime.on_other_queues.setdefault(id(self.queues), lent)
         self.queues[queue.int_ptr] = own = own_reference(queue)
@@ -119,6 +129,10 @@ class Lease:
             return
         if is_finalizing():
             return
+        if self.address and (known := storage.allocator.runtime.exported.get(self.address)):
+            known.pop(id(self), None)
+            if not known:
+                storage.allocator.runtime.exported.pop(self.address, None)
         # An array from `map_to_host` holds the driver's object, but not the one that has the lease.
         if self.handle is not None and _info(self.handle, _MAP_COUNT):
             heir = Lease(storage, block, self.start)

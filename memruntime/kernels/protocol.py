@@ -9,6 +9,7 @@ from operator import is_
 from typing import Any, ClassVar
 
 from memruntime.allocator import Allocator
+from memruntime.capture.keys import is_array
 from memruntime.capture.nests import contents
 from memruntime.errors import ArgumentError, ArgumentTypeError, DTypeError, Error
 from memruntime.kernels import direct, purity
@@ -125,11 +126,22 @@ def run_checked(
     if returned is None and all(map(is_, given, outputs)):
         return
     for each in contents([given[: len(outputs)], returned]):
-        if isinstance(each, Tensor | Batch) and not any(each.storage is o.storage for o in outputs):
+        is_data = isinstance(each, Tensor | Batch) or is_array(each) or hasattr(each, "base_data")
+        if is_data and not any(_is_all_of(each, output) for output in outputs):
             raise ArgumentError(
-                f"{kernel}.run returned a tensor, or put one in `outputs`, that is none of its "
-                "outputs, which it must fill; use outputs[0].copy_from(...)"
+                f"{kernel}.run returned a tensor or an array, or put one in `outputs`, that is not "
+                "one of its outputs, whole and in order; fill those, as with "
+                "outputs[0].copy_from(...), and return nothing"
             )
+
+
+def _is_all_of(value: Any, output: Operand) -> bool:
+    if value is output or getattr(value, "storage", None) is not output.storage:
+        return value is output
+    whole, other = _whole(output).layout, _whole(value).layout
+    return other == whole or (
+        other.contiguous and (other.start, other.stop) == (whole.start, whole.stop)
+    )
 
 
 def _call(kernel: Kernel, inputs: list[Any], out: Any, args: Any, kwargs: Any) -> Any:

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 import pyopencl as cl
 
+from memruntime.allocators.blocks import Block
 from memruntime.errors import ExportError
 from memruntime.launch.signature import Parameter, overlap_remedy
 from memruntime.layout.dtypes import BYTE
 from memruntime.layout.layout import Layout, layout_of
 from memruntime.layout.overlap import share_bytes
-from memruntime.storage.foreign import root_of
+from memruntime.storage.foreign import lease_on, root_of
 from memruntime.storage.runtime import Runtime
 from memruntime.storage.storage import View
 
@@ -39,8 +40,7 @@ def check_writes(
     handles += [each for write in handles + writes for each in _stood_for(runtime, write)]
     for handle in handles:
         for write in writes:
-            apart = write.replicas is handle.replicas and write.block is not handle.block
-            if apart and share_bytes(write.layout, handle.layout):
+            if _collide(handle, write):
                 first, second = handle.parameter, write.parameter
                 raise ExportError(
                     f"{first.label} overlaps {second.label} through a raw handle, and one is a "
@@ -48,11 +48,22 @@ def check_writes(
                 )
 
 
+def _collide(handle: _Write, write: _Write) -> bool:
+    if write.replicas is not handle.replicas or write.block is handle.block:
+        return False
+    if not (write.parameter.declared_written or handle.parameter.declared_written):
+        return False
+    if isinstance(write.block, Block) and isinstance(handle.block, Block):
+        # A replica takes over the gaps of a strided view too.
+        return write.layout.start < handle.layout.stop and handle.layout.start < write.layout.stop
+    return share_bytes(write.layout, handle.layout)
+
+
 def _through_handles(runtime: Runtime, others: Iterable[tuple[Parameter, Any]]) -> Iterator[_Write]:
     for parameter, value in others:
-        if not (parameter.declared_written and isinstance(value, cl.MemoryObjectHolder)):
+        if not (parameter.written and isinstance(value, cl.MemoryObjectHolder)):
             continue
-        lease = getattr(value, "memruntime_lease", None)
+        lease = lease_on(value, runtime)
         if lease is not None and lease.storage.allocator.runtime is runtime:
             replicas, start = lease.storage.replicas, lease.start
         else:
@@ -73,7 +84,7 @@ def _exposed(parameter: Parameter, handle: Any, replicas: Any, start: int) -> It
 def _stood_for(runtime: Runtime, write: _Write) -> Iterator[_Write]:
     """A write to a handle's stand-in is one to its view, which may be of another stand-in."""
     found = runtime.stand_ins.get(id(write.replicas))
-    if write.parameter.declared_written and found and (stand_in := found()):
+    if found and (stand_in := found()):
         view = stand_in.view
         yield (write := _Write(write.parameter, view.storage.replicas, view.layout, stand_in))
         yield from _stood_for(runtime, write)

@@ -1,4 +1,4 @@
-"""Memory that the caller made, or another manager did."""
+"""Finding out whose memory a raw buffer or image is."""
 
 from __future__ import annotations
 
@@ -7,6 +7,17 @@ from typing import Any
 import pyopencl as cl
 
 from memruntime.device import driver
+from memruntime.storage.runtime import Runtime
+
+
+def lease_on(memory: Any, runtime: Runtime) -> Any:
+    """That of the export which this is, if any. Another object for one of ours gets it too."""
+    lease = getattr(memory, "memruntime_lease", None)
+    if lease is None and (known := runtime.exported.get(memory.int_ptr)):
+        lease = next(filter(None, (each() for each in list(known.values()))), None)
+        if lease is not None:
+            memory.memruntime_lease = lease
+    return lease
 
 
 def root_of(memory: Any) -> tuple[Any, int]:

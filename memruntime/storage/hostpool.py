@@ -124,11 +124,15 @@ class HostPool:
         weakref.finalize(array, pool.give, block).atexit = False
         return array
 
-    def is_pinned(self, array: Array) -> bool:
+    def is_surely_pinned(self, array: Array) -> bool:
+        """Only our own pages. NVIDIA silently fails to lock a file's, or any that it has already."""
         root: Any = array.base
         while isinstance(root, np.ndarray):
             root = root.base
-        if isinstance(root, _Pages) and root.pinned_for is self._epoch:
+        return isinstance(root, _Pages) and root.pinned_for is self._epoch
+
+    def is_pinned(self, array: Array) -> bool:
+        if self.is_surely_pinned(array):
             return True
         if not self.pinned.classes:
             return False

@@ -92,6 +92,7 @@ class Runtime:
         self.heaps: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         self.mirrored: weakref.WeakSet[Replicas] = weakref.WeakSet()  # may hold unviewed images
         self.adopted: weakref.WeakValueDictionary[int, Replicas] = weakref.WeakValueDictionary()
+        self.exported: dict[int, dict[int, weakref.ref[Any]]] = {}  # leases, by address and `id`
         # A weak reference to each lease, its block and its queues, in case its end is interrupted.
         self.on_other_queues: dict[int, tuple[Callable[[], object], Block, Any]] = {}
         # Those of open handles, by the `id` of their copies' replicas. An interrupt may leave one.

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pyopencl as cl
 
 from memruntime.allocators.blocks import WHOLE, Request
@@ -136,7 +137,8 @@ class _Crossing:
             self.stage.relay = None if inward else (array, self.dense)
 
     def _is_read_early(self, array: Array) -> bool:
-        return self.runtime.device.paths.early_reads and not self.runtime.host.is_pinned(array)
+        runtime = self.runtime
+        return runtime.device.paths.early_reads and not runtime.host.is_surely_pinned(array)
 
     def _may_relay(self, downloaded: Array, staged: Array) -> bool:
         same = downloaded.__array_interface__ == self.array.__array_interface__
@@ -291,6 +293,8 @@ def _without_waiting(blocks: list[Any], views: Sequence[View], detail: Any, inwa
         data, start, streamer = as_bytes(data), start + offset, heap.device.streamer
         if data.nbytes >= streamer.from_bytes and streamer.takes(data.nbytes):  # on every core
             events.extend(streamer.exchange(buffer, start, data, inward, gates))
+        elif block.slab.host is not None and np.may_share_memory(block.slab.host, data):
+            events.append(driver.move_row(heap.device.queue, buffer, data, start, inward, gates))
         else:
             events.append(enqueue(heap.device.queue, buffer, data, start, gates, False))
 

@@ -85,7 +85,7 @@ class Cast(Kernel):
             if result.layout.size:
                 names = _c_types(runtime.device, given.dtype, result.dtype)
                 real = _real_type(given.dtype, result.dtype)
-                options, packed = _options_and_factors(*names, real, *factors)
+                options, packed = _options_and_factors(*names, real, *factors, repr(factors))
                 function = Function.of(runtime.device, _SOURCE, "cast", options, _CPU_RUN)
                 runtime.submit(_CAST, (result, given), (REPLACE, READ), (function, packed))
 
@@ -193,8 +193,14 @@ _CAST = Action("cast", _run, bind=_bind)
 
 @functools.lru_cache(maxsize=256)
 def _options_and_factors(
-    source: str, target: str, real: type, scale: tuple[float, ...], bias: tuple[float, ...]
+    source: str,
+    target: str,
+    real: type,
+    scale: tuple[float, ...],
+    bias: tuple[float, ...],
+    text: str,
 ) -> tuple[str, bytes]:
+    """`text` is for the cache, to which -0.0 is 0.0."""
     floats = "half", "bfloat", "float", "double"
     switches = {
         "DOUBLE": real is np.float64,
