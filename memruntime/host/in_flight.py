@@ -27,10 +27,10 @@ class Use:
 
     __slots__ = ("array", "start", "stop", "user", "write")
 
-    def __init__(self, user: User, array: Array, write: bool) -> None:
+    def __init__(self, user: Any, array: Array, write: bool) -> None:
         self.start, self.stop = byte_bounds(array)
         self.array = array
-        self.user = user
+        self.user: User = user
         self.write = write
 
 
@@ -42,14 +42,16 @@ _MOST_WORK = 1000
 _NUMBERS = {int, float}
 
 
-def conflicts(array: Array, write: bool) -> list[Use]:
+def conflicts(use: Use) -> list[Use]:
     """The uses that must end before this one begins."""
-    near = locked(_lock, _conflicts, *byte_bounds(array), write)
-    return near if len(near) > _MOST_COMPARED else [u for u in near if _share(u.array, array)]
+    near = locked(_lock, _conflicts, use.start, use.stop, use.write)
+    if 0 < len(near) <= _MOST_COMPARED:
+        return [each for each in near if _share(each.array, use.array)]
+    return near
 
 
 def wait_for(array: Array, write: bool) -> None:
-    _wait(conflicts(array, write))
+    _wait(conflicts(Use(None, array, write)))
 
 
 def wait_for_values(values: Sequence[Any]) -> None:

@@ -14,6 +14,7 @@ import pyopencl as cl
 from memruntime.interop.patches import Patches
 
 _driver: Any = cl._cl
+_NEVER_MEMORY = {int, float, tuple, list, type(None), cl.Kernel, cl.CommandQueue}
 
 
 @functools.cache
@@ -40,19 +41,23 @@ def unwatch() -> None:
 
 
 def _observing(array: Any, queue_at: int, inner: Any) -> Any:
+    buffer_type = cl.Buffer
+
     def enqueue(*args: Any, **named: Any) -> Any:
         queue, unused = args[queue_at] if len(args) > queue_at else named.get("queue"), []
         for each in (*args, *named.values()) if named else args:
-            buffer = each.base_data if isinstance(each, array) else each
-            if (
-                type(buffer) is cl.Buffer
-                and (lease := _note(buffer, queue))
-                and not lease.first_use
-            ):
+            if type(each) is not buffer_type:
+                if type(each) in _NEVER_MEMORY or not isinstance(each, array):
+                    continue
+                each = each.base_data
+            if (lease := _note(each, queue)) and lease.first_use is None:
                 unused.append(lease)
         event = inner(*args, **named)
-        for lease in unused if isinstance(event, cl.Event) else ():
-            lease.first_use = cl.Event.from_int_ptr(event.int_ptr)  # which holds no host array
+        if unused and isinstance(event, cl.Event):
+            # Not one that holds a host array.
+            plain = event if type(event) is cl.Event else cl.Event.from_int_ptr(event.int_ptr)
+            for lease in unused:
+                lease.first_use = plain
         return event
 
     return enqueue

@@ -32,6 +32,8 @@ class Holders:
 
     def ranges(self, start: int, stop: int, block: Block, held: bool) -> list[tuple[int, int]]:
         """The longest ranges that `block` holds, or that it does not."""
+        if len(runs := self.runs) == 1:
+            return [(start, stop)] if (block in runs[0][2]) == held else []
         found: list[tuple[int, int]] = []
         for a, b, group in self.within(start, stop):
             if (block in group) == held:

@@ -86,7 +86,8 @@ def copy_blocks(heap: Heap, into: Any, to: Layout, out_of: Any, of: Layout) -> N
 def sync(heap: Heap, target: Any, source: Any, start: int, stop: int) -> None:
     """Between two replicas of a Storage: a buffer and an image, or either and the host."""
     traffic, nbytes = heap.runtime.traffic, stop - start
-    host = next((each for each in (source, target) if isinstance(each.slab, HostSlab)), None)
+    host = source if type(source.slab) is HostSlab else None
+    host = target if type(target.slab) is HostSlab else host
     image = target if target.slab.image else source
     if host is None and image.slab.image:
         slab, inward = image.slab, image is target

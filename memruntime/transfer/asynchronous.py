@@ -112,7 +112,8 @@ class _Crossing:
     def __init__(self, runtime: Runtime, view: View, array: Array, inward: bool) -> None:
         self.runtime, self.view, self.array, self.inward = runtime, view, array, inward
         self.stage = Stage(runtime, inward)
-        self.conflicts = in_flight.conflicts(array, write=not inward)
+        self.use = in_flight.Use(self.stage, array, not inward)
+        self.conflicts = in_flight.conflicts(self.use)
         earlier: list[Any] = [use.user for use in self.conflicts if not use.user.has_left_array]
         # The driver can wait for its own commands, but not for a thread or another context.
         direct = all(each.background is None and each.runtime is runtime for each in earlier)
@@ -152,8 +153,8 @@ class _Crossing:
         else:
             self._in_order(self.view)
         runtime.device.queue.flush()
-        stage.uses.append(in_flight.Use(stage, self.array, not self.inward))
-        in_flight.begin(stage.uses[0], self.conflicts)
+        stage.uses.append(self.use)
+        in_flight.begin(self.use, self.conflicts)
         runtime.transfers.append(stage)
 
     def _watched(self, replicas: Replicas, aside: bool) -> None:
@@ -207,13 +208,10 @@ class _Crossing:
         self.stage.kept.append(replicas)
         self.runtime.traffic.uploaded_bytes += nbytes * inward
         self.runtime.traffic.downloaded_bytes += nbytes * (not inward)
-        enqueue, first = (
-            driver.write_buffer if inward else driver.read_buffer,
-            self.dense.ctypes.data,
-        )
+        enqueue, dense = driver.write_buffer if inward else driver.read_buffer, self.dense
 
         def move(part: Array) -> None:
-            at = part.ctypes.data - first
+            at = 0 if part.size == dense.size else part.ctypes.data - dense.ctypes.data
             events.append(enqueue(queue, buffer, as_bytes(part), at, after, False))
             queue.flush()
 
@@ -337,7 +335,8 @@ def marked(runtime: Runtime) -> Stage:
 
 def _between_arrays(target: Array, source: Array) -> list[Stage]:
     """Done at once, unless that would mean waiting for a queue."""
-    conflicts = in_flight.conflicts(target, True), in_flight.conflicts(source, False)
+    uses = [in_flight.Use(None, target, True), in_flight.Use(None, source, False)]
+    conflicts = list(map(in_flight.conflicts, uses))
     earlier: list[Any] = [use.user for use in conflicts[0] + conflicts[1]]
     if not earlier:
         copying.copy_arrays(target, source)
@@ -346,8 +345,9 @@ def _between_arrays(target: Array, source: Array) -> list[Stage]:
     stage.earlier = earlier
     step = partial(copying.copy_arrays, target)
     stage.background = background = Background(step, [source], 1, stage.wait_for_earlier)
-    stage.uses = [in_flight.Use(stage, target, True), in_flight.Use(stage, source, False)]
-    for use, after in zip(stage.uses, conflicts, strict=True):
+    stage.uses = uses
+    for use, after in zip(uses, conflicts, strict=True):
+        use.user = stage
         in_flight.begin(use, after)
     stage.runtime.transfers.append(stage)
     background.start()  # another thread may have settled the stage already

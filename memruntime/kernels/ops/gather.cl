@@ -11,8 +11,12 @@ typedef struct {
     uint end[SOURCES];        // the column after its last
 } Plan;
 
+#if SLABS == 4
+#define EACH_SLAB(DO) DO(0) DO(1) DO(2) DO(3)
+#else
 #define EACH_SLAB(DO) DO(0) DO(1) DO(2) DO(3) DO(4) DO(5) DO(6) DO(7) \
                       DO(8) DO(9) DO(10) DO(11) DO(12) DO(13) DO(14) DO(15)
+#endif
 #define PARAMETER(n) global const uchar *slab##n,
 #define ARGUMENTS global uchar *target, EACH_SLAB(PARAMETER) const Plan plan
 #define CHOICE(n) slab == n ? slab##n :

@@ -28,6 +28,7 @@ SOURCE = source_beside(__file__)
 
 # As gather.cl has them. With these, the arguments fit the 1,024 bytes that every device allows.
 _SLABS, _SOURCES, _SLAB_SHIFT = 16, 64, 56
+_FEW_SLABS = 4  # each argument costs its launch time, used or not
 _MAX_WIDTH = (1 << 31) - 1
 _CPU_TILE_BYTES = 16 << 10
 _CPU_ITEM_TILES = 16
@@ -152,9 +153,10 @@ def _bound(device: Device, target: Region, axis: int, table: _Table) -> Bound:
         name, options, band, items = _for_cpu(rows, tuple(ends), unit)
         options += " -DSTREAM" * (rows * width >= device.streamer.from_bytes)
     plan = _PLANS[len(ends)].pack(start, rows, pitch, band, len(ends), *places, *ends)
-    kernels = device.builtins.get(SOURCE, name, options)
+    slabs = _FEW_SLABS if len(buffers) <= _FEW_SLABS else _SLABS
+    kernels = device.builtins.get(SOURCE, name, f"{options} -DSLABS={slabs}")
     group = device.group_for(kernels) if device.group else 1
-    memories = [buffer, *buffers, *buffers[:1] * (_SLABS - len(buffers))]
+    memories = [buffer, *buffers, *buffers[:1] * (slabs - len(buffers))]
     return kernels.bind(((round_up(items, group),), (group,), None), memories, plan)
 
 
