@@ -1,6 +1,7 @@
 """Scenarios that need a process of their own, since they exhaust, fork or end it."""
 
 import _imp
+import _thread
 import atexit
 import contextlib
 import faulthandler
@@ -105,7 +106,13 @@ def finalise_during_transfers(paths):
 
     copying = True
     gc.set_threshold(10)
-    threading.setprofile(lambda *event: copying and Cycle())  # only its threads start after this
+    start = _thread.start_new_thread
+
+    def littering(work, arguments):
+        sys.setprofile(lambda *event: copying and Cycle())
+        work(*arguments)
+
+    _thread.start_new_thread = lambda *given: start(littering, given)
     for _ in range(10):
         assert_same(texture.copy_from(data).numpy(), data)
     copying = False  # each finaliser would make more garbage than it clears

@@ -154,6 +154,16 @@ def test_the_array_may_be_the_first_tensor_of_the_same_slab(fresh, paths, copy):
     assert_same(second, np.full_like(data, 3))
 
 
+def test_leaving_a_pin_waits_for_all_that_lies_in_its_pages(fresh):
+    manager, array = fresh(paths="gpu"), np.zeros((3, 1024), "uint32")
+    slowly, ones = manager.compile(SLOW_KERNEL).slowly, manager.zeros(1024, "uint32").fill(1)
+    busy = manager.zeros(1, "uint32")
+    with manager.pin(array[::2]):
+        slowly(1, busy, busy, 1, 10_000_000)
+        mr.copy_async(array[1], ones)
+    assert array[1].all()
+
+
 def test_transfers_of_other_columns_of_an_array_are_not_waited_for(each_manager, blocked):
     manager, data = each_manager, noise()
     array, first, second = data.copy(), manager.zeros(SHAPE, "uint32"), manager.asarray(data)

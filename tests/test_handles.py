@@ -361,6 +361,13 @@ def test_another_object_for_a_handle_is_known_for_what_it_is(any_manager):
     assert address not in manager._runtime.exported
 
 
+def test_and_so_is_one_for_a_padded_image(any_manager):
+    data = np.arange(60, dtype="int32").reshape(4, 5, 3)
+    texture = any_manager.asarray(data, scope=TEXTURE)
+    with texture.handle() as raw:
+        assert_same(any_manager.adopt(cl.Image.from_int_ptr(raw.int_ptr)), data)
+
+
 @pytest.mark.parametrize("order", [1, -1])
 def test_a_handle_may_lie_between_the_rows_of_another(any_manager, order):
     program, tensor = any_manager.compile(TWO), any_manager.zeros((3, 256), "int32")

@@ -1,6 +1,7 @@
 """The copying threads."""
 
 import _thread
+import contextlib
 import os
 import signal
 import sys
@@ -28,14 +29,28 @@ def test_the_count_follows_the_cores_that_the_process_may_use():
     assert workers.usable_threads() == min(len(allowed), workers.MAX_THREADS)
 
 
-def test_every_pair_is_copied_by_threads_that_do_not_hold_up_exit():
+def test_every_pair_is_copied():
     source = np.arange(100_000).reshape(100, -1)
     target = np.zeros_like(source)
     copies.copy_pairs(list(zip(target, source, strict=True)), 4)
     assert np.array_equal(target, source)
-    helpers = [thread for thread in threading.enumerate() if thread.name == "memruntime-copy"]
-    assert len(helpers) >= 3
-    assert all(thread.daemon for thread in helpers)
+    assert len(copies._inboxes) >= 3
+
+
+def test_an_interrupt_leaves_no_cycle_that_holds_the_arrays(monkeypatch, no_collector):
+    finish, struck, source = copies.Copies._finish, [], np.arange(10)
+
+    def interrupted(self):
+        if not struck:
+            struck.append(True)
+            raise KeyboardInterrupt
+        finish(self)
+
+    monkeypatch.setattr(copies.Copies, "_finish", interrupted)
+    with contextlib.suppress(KeyboardInterrupt):
+        copies.copy_pairs([(np.zeros(10), source)], 2)
+    gone, source = weakref.ref(source), None
+    assert struck and gone() is None
 
 
 def test_the_caller_copies_for_a_helper_that_is_held_up(monkeypatch, no_collector):

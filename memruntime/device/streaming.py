@@ -63,7 +63,6 @@ class Streamer:
         """Enqueue a copy from host bytes or to them. The last event keeps them alive."""
         # Intel's runtime would copy host memory that is not aligned, so the ends go apart.
         queue, flags = self._queue, cl.mem_flags
-        enqueue = driver.write_buffer if inward else driver.read_buffer
         first = min(-data.ctypes.data % mmap.PAGESIZE, len(data) - 1)
         last = len(data) - 1 - (len(data) - 1 - first) % mmap.PAGESIZE
         events = [driver.move_row(queue, buffer, data[: first or 1], start, inward, after)]
@@ -81,4 +80,4 @@ class Streamer:
                     queue, host, cl.map_flags.READ, 0, (last - first,), BYTE, is_blocking=False
                 )
                 mapped.base.release(queue)
-        return [*events, enqueue(queue, buffer, data[last:], start + last, None, False)]
+        return [*events, driver.move_row(queue, buffer, data[last:], start + last, inward, None)]

@@ -85,4 +85,4 @@ class Background:
 
 @functools.cache
 def _waiter() -> Inbox | None:
-    return new_thread("memruntime-wait")
+    return new_thread()

@@ -9,15 +9,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from itertools import starmap
 from operator import length_hint, setitem
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
 
 from memruntime.host.workers import Inbox, grow, usable_threads
 from memruntime.layout.dtypes import Array
-
-_PATIENCE_SECONDS = 0.005
 
 _inboxes: list[Inbox] = []
 
@@ -28,11 +26,12 @@ class _Errand:
     No Python code runs from its start to its report, so no signal or finaliser can come between.
     """
 
-    __slots__ = ("_copies", "_steps", "unreported")
+    __slots__ = ("_copies", "_steps", "unbegun", "unreported")
 
     def __init__(self, copies: Copies, place: int, target: Array, source: Array) -> None:
-        self._copies, self.unreported = copies, iter([place])
-        copy = starmap(setitem, [(target, ..., source)])
+        self._copies = copies
+        self.unbegun, self.unreported = iter([(target, ..., source)]), iter([place])
+        copy = starmap(setitem, self.unbegun)
         self._steps = map(copies.reports.put, zip(copy, self.unreported, strict=False))
 
     def run(self) -> None:
@@ -41,7 +40,7 @@ class _Errand:
         except Exception as error:
             if error.__traceback__ and error.__traceback__.tb_next:
                 raise  # from a signal's handler, and not from NumPy
-            self._copies.failure = error
+            self._copies.failures.append(error)
             self._copies.reports.put((None, next(self.unreported, 0)))
 
 
@@ -50,9 +49,9 @@ class Copies:
 
     def __init__(self, helpers: int) -> None:
         self.reports: SimpleQueue[tuple[Any, int]] = SimpleQueue()
-        self.failure: BaseException | None = None
+        self.failures: list[BaseException] = []
         self.errands: dict[int, _Errand] = {}
-        self._inboxes = grow(_inboxes, helpers, "memruntime-copy")
+        self._inboxes = grow(_inboxes, helpers)
 
     def start(self, place: int, target: Array, source: Array, here: bool = False) -> None:
         """`target[...] = source`, for equal shapes. A place always gets the same helper."""
@@ -63,31 +62,27 @@ class Copies:
             self._inboxes[place % len(self._inboxes)].put(errand.run)
 
     def next_done(self) -> int:
-        """The place of one that has ended. What a helper is slow to begin, the caller does."""
-        try:
-            place = self.reports.get(timeout=_PATIENCE_SECONDS)[1]
-        except Empty:
-            for errand in self.errands.values():
-                if self.reports.empty():
-                    errand.run()
-            place = self.reports.get()[1]
+        """The place of one that has ended. A helper may be held up, so only one begun is awaited."""
+        if all(length_hint(errand.unbegun) for errand in self.errands.values()):
+            next(reversed(self.errands.values())).run()
+        place = self.reports.get()[1]
         self.errands.pop(place).run()  # which now only lets go of the arrays
-        if self.failure is not None:
-            raise self.failure
+        if self.failures:
+            raise self.failures.pop()
         return place
 
     def finish(self) -> None:
         """Help, and wait for the rest, whatever interrupts."""
-        interrupt = None
         while True:
             try:
                 self._finish()
                 break
             except BaseException as error:
-                interrupt = error
+                self.failures[:] = [error]
         self.errands.clear()
-        if failure := interrupt or self.failure:
-            raise failure
+        del self.failures[:-1]
+        if self.failures:
+            raise self.failures.pop()  # a name for it would be a cycle that holds the arrays
 
     def _finish(self) -> None:
         for errand in reversed(self.errands.values()):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import _imp
 import _thread
 import atexit
-import contextlib
 import gc
 import os
 import sys
@@ -13,7 +12,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 from typing import Any
 
 from memruntime.host.limits import usable_cores
@@ -26,8 +25,8 @@ Job = Callable[[Iterator[Any]], None]
 Inbox = SimpleQueue[Callable[[], None] | None]
 
 _inboxes: list[Inbox] = []
-_threads: list[tuple[threading.Thread, Inbox]] = []
-_shelters: set[Any] = set()  # a lock for each running thread of `sheltered`
+_served: list[Inbox] = []
+_living: set[Any] = set()  # a lock that each thread holds until it ends
 
 
 def usable_threads() -> int:
@@ -44,7 +43,7 @@ class Work:
         self._busy = [threading.RLock() for _ in range(helpers)]
 
     def start(self) -> None:
-        for lane, inbox in enumerate(grow(_inboxes, len(self._busy), "memruntime-work")):
+        for lane, inbox in enumerate(grow(_inboxes, len(self._busy))):
             inbox.put(partial(self._help, lane))
 
     def draw(self) -> Iterator[Any]:
@@ -57,7 +56,7 @@ class Work:
 
     def stop(self) -> None:
         """Leave what nobody has begun, and wait for the rest, whatever interrupts."""
-        interrupt = None
+        interrupts: list[BaseException] = []
         while True:
             try:
                 self._pending.clear()
@@ -65,10 +64,10 @@ class Work:
                     locked(lock, bool)
                 break
             except BaseException as error:  # a helper is at most one item from done
-                interrupt = error
+                interrupts[:] = [error]
         self._job = None  # a late helper must not keep the caller's arrays alive
-        if interrupt is not None:
-            raise interrupt
+        if interrupts:
+            raise interrupts.pop()
 
     def _help(self, lane: int) -> None:
         """No signal reaches this thread, so `with` is safe here."""
@@ -117,18 +116,19 @@ class _NoCollection:
 _no_collection = _NoCollection()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_no_collection.after_fork)
-    os.register_at_fork(after_in_child=_shelters.clear)
+    os.register_at_fork(after_in_child=_living.clear)
 
 
 class _Sheltered(Work):
     """One item, which the caller does only if a thread of its own is held up, as by a finaliser."""
 
     def __init__(self, work: Callable[[], Any], results: list[Any]) -> None:
-        begun: SimpleQueue[None] = SimpleQueue()
+        begun = threading.Lock()  # a SimpleQueue can miss its timeout after a signal
+        begun.acquire()
 
         def job(items: Iterator[Any]) -> None:
             for item in items:
-                begun.put(None)
+                begun.release()
                 results.append(item())
 
         super().__init__(job, [work], 1)
@@ -150,15 +150,8 @@ class _Sheltered(Work):
             raise self.failures.pop()
 
     def start(self) -> None:
-        with contextlib.suppress(RuntimeError, Empty):
-            _thread.start_new_thread(self._live, ())  # a `Thread` has such locks of its own
-            self._begun.get(timeout=_SECONDS_TO_BEGIN)
-
-    def _live(self) -> None:
-        with (alive := threading.RLock()):
-            _shelters.add(alive)
-            self._help(0)  # a collection can start here after the caller has gone on
-            _shelters.discard(alive)
+        if _spawn(partial(self._help, 0)):
+            self._begun.acquire(timeout=_SECONDS_TO_BEGIN)
 
     def stop(self) -> None:
         """The work may take any time, so repeated interrupts get through."""
@@ -177,23 +170,37 @@ def sheltered(work: Callable[[], Any]) -> Any:
     return results[0]
 
 
-def new_thread(name: str) -> Inbox | None:
+def new_thread() -> Inbox | None:
     """A thread that runs what is put in its inbox. None with no memory for it, or at exit."""
     inbox: Inbox = SimpleQueue()
-    thread = threading.Thread(target=_serve, args=(inbox,), name=name, daemon=True)
-    try:
-        thread.start()
-    except RuntimeError:
-        return None
-    _threads.append((thread, inbox))
-    return inbox
+    _served.append(inbox)
+    if _spawn(partial(_serve, inbox)):
+        return inbox
+    _served.remove(inbox)
+    return None
 
 
-def grow(team: list[Inbox], count: int, name: str) -> list[Inbox]:
+def grow(team: list[Inbox], count: int) -> list[Inbox]:
     """That many of the team, or as many as can be had."""
-    while len(team) < count and (inbox := new_thread(name)):
+    while len(team) < count and (inbox := new_thread()):
         team.append(inbox)
     return team[:count]
+
+
+def _spawn(work: Callable[[], None]) -> bool:
+    """`Thread.start` would wait for the thread, where a finaliser may wait for the caller's lock."""
+    try:
+        _thread.start_new_thread(_live, (threading.RLock(), work))
+    except RuntimeError:
+        return False
+    return True
+
+
+def _live(alive: threading.RLock, work: Callable[[], None]) -> None:
+    with alive:
+        _living.add(alive)
+        work()
+        _living.discard(alive)
 
 
 def _serve(inbox: Inbox) -> None:
@@ -205,8 +212,7 @@ def _serve(inbox: Inbox) -> None:
 @atexit.register
 def _end_threads() -> None:
     """Python would end them wherever they are, which aborts the process if that is in C++."""
-    for thread, inbox in _threads:
+    for inbox in _served:
         inbox.put(None)
-        thread.join()
-    for alive in list(_shelters):
+    for alive in list(_living):
         locked(alive, bool)

@@ -31,8 +31,10 @@ _NO_HOST_ACCESS = (
 
 def adopt(heap: Heap, memory: Any, shape: Any, dtype: Any, queue: Any) -> Any:
     heap.device.check_open()
-    if hasattr(getattr(memory, "base_data", memory), "memruntime_released"):
+    if hasattr(raw := getattr(memory, "base_data", memory), "memruntime_released"):
         raise StateError("this buffer was released, and its memory is back in the pool")
+    if isinstance(raw, cl.MemoryObjectHolder):
+        lease_on(raw, heap.runtime)  # before anything looks for it
     if isinstance(memory, cl.Image):
         return _adopted(heap, memory, _image_layout(heap, memory, shape, dtype), queue)
     if isinstance(memory, cl.MemoryObjectHolder):

@@ -102,7 +102,7 @@ def pinned(runtime: Runtime, data: Any) -> Iterator[Any]:
         yield data
     finally:
         if span is not None:
-            in_flight.wait_for(array, write=True)
+            in_flight.wait_for_addresses(span.start, span.stop, write=True)
             locked(runtime.lock, runtime.host.pinned.discard, span)
 
 
