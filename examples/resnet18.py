@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import statistics
 import time
+import weakref
 
 import numpy as np
 import pyopencl as cl
@@ -166,6 +167,7 @@ class Plain:
         self.queue, self.program = queue, cl.Program(queue.context, SOURCE).build()
         self.pool = cl.tools.MemoryPool(cl.tools.ImmediateAllocator(queue))
         self.image_bytes = 0  # made so far. The driver holds each until its kernels have run
+        self.images, self.peak_bytes = weakref.WeakSet(), 0  # of those that the program has
 
     def empty(self, shape, dtype, scope=None):
         nbytes = 4 * int(np.prod(shape))
@@ -174,9 +176,11 @@ class Plain:
         self.image_bytes += nbytes
         rgba = cl.ImageFormat(cl.channel_order.RGBA, cl.channel_type.FLOAT)
         extent = shape[2], shape[0] * shape[1]
-        return _Memory(
-            shape, cl.create_image(self.queue.context, cl.mem_flags.READ_WRITE, rgba, extent)
-        )
+        image = cl.create_image(self.queue.context, cl.mem_flags.READ_WRITE, rgba, extent)
+        self.images.add(made := _Memory(shape, image))
+        made.nbytes = nbytes
+        self.peak_bytes = max(self.peak_bytes, sum(each.nbytes for each in self.images))
+        return made
 
     def upload(self, array, scope=None):
         made = self.empty(array.shape, array.dtype, scope)
@@ -220,6 +224,7 @@ def main(weights, side=224, runs=5):
     plain = Plain(manager.queue)
     forward = network(weights, plain.upload, plain.empty, plain)
     plain_x, before = plain.upload(packed(photo), TEXTURE), plain.image_bytes
+    plain.images, plain.peak_bytes = weakref.WeakSet(), 0
     ways = {
         "captured": lambda: fast(x).numpy(),
         "pyopencl": lambda: plain.download(forward(plain_x)),
@@ -234,7 +239,8 @@ def main(weights, side=224, runs=5):
     made = (plain.image_bytes - before) / (1 + runs)
     memory = {
         "captured": f"{fast.arena_bytes / 2**20:.2f} MiB of temporaries, allocated once",
-        "pyopencl": f"{made / 2**20:.2f} MiB of new images at each run",
+        "pyopencl": f"{plain.peak_bytes / 2**20:.2f} MiB at once in Python, of {made / 2**20:.2f} MiB "
+        "that the driver allocates at each run",
     }
     for name in ways:
         print(f"{name}: {statistics.median(times[name][1:]) * 1e3:.2f} ms, {memory[name]}")

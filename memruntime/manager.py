@@ -26,7 +26,7 @@ from memruntime.host.arrays import as_source
 from memruntime.host.limits import available_memory
 from memruntime.interop import adoption
 from memruntime.layout.dtypes import Array, DType, device_dtype
-from memruntime.layout.layout import layout_of
+from memruntime.layout.layout import Layout, layout_of
 from memruntime.layout.scopes import GLOBAL
 from memruntime.layout.strides import Shape, ShapeLike
 from memruntime.locking import locked
@@ -154,7 +154,7 @@ class MemoryManager:
         *,
         name: str | None = None,
     ) -> Tensor:
-        """A dense tensor with the shape of a tensor or an array, and by default all else of it."""
+        """A dense tensor with the shape of a tensor, array or layout, and by default all else."""
         return self.empty(*_like(like, dtype, scope), name=name)
 
     def zeros_like(
@@ -357,10 +357,10 @@ class _Services:
 
 
 def _like(like: Any, dtype: DTypeLike | None, scope: str | None) -> tuple[Shape, Any, str, bool]:
-    if not isinstance(like, Tensor):
+    if not isinstance(like, Tensor | Layout):
         array = like if hasattr(like, "base_data") else as_source(like, wait=False)
         return array.shape, array.dtype if dtype is None else dtype, scope or GLOBAL, False
-    scope = scope or standalone_scope(like)
+    scope = scope or (standalone_scope(like) if isinstance(like, Tensor) else like.scope)
     same = dtype is None or device_dtype(dtype) == like.dtype
     return (
         like.shape,

@@ -26,6 +26,12 @@ SOURCES = {
             kept[3 - l] = a[i]; barrier(CLK_LOCAL_MEM_FENCE); out[i] = kept[3 - l] + gain * b[i];
         }""",
 }
+SOURCES["local variables, and much in the heading"] = (
+    SOURCES["local variables"]
+    .replace("void k", "void __attribute__((vec_type_hint(float))) k")
+    .replace("*a,", "*const a, // read; never written\n")
+    .replace("*b)", "*b) /* { */")
+)
 
 
 def launch_on_a_blob(manager, program):

@@ -15,6 +15,7 @@ from oracle import TEXTURE, assert_same
 
 import memruntime as mr
 from memruntime.capture.function import MOST_RECORDINGS
+from memruntime.capture.replay import Replay
 from memruntime.device import driver
 from memruntime.errors import CaptureError
 
@@ -541,7 +542,22 @@ def test_python_may_not_use_a_variable(manager, function):
     assert line_of(function) in str(caught.value)
 
 
+def test_nor_may_it_catch_that_refusal(manager):
+    def function(n):
+        with contextlib.suppress(Exception):
+            range(n)
+
+    with pytest.raises(CaptureError, match="'n' is a variable"):
+        manager.capture(function, variables=["n"])(1)
+
+
 # Refusals.
+
+
+def test_a_generator_is_refused(manager):
+    state = manager.zeros(4)
+    with pytest.raises(CaptureError, match="yet to be done"):
+        manager.capture(lambda: (state.fill(n) for n in range(2)))()
 
 
 HOST_USES = [
@@ -796,6 +812,24 @@ def test_running_out_of_memory_leaves_it_usable(fresh):
             assert fast(size)[0].item() == 2
 
 
+@pytest.mark.parametrize("paths", ["", "gpu"])
+def test_what_fits_eagerly_fits_captured(fresh, paths):
+    manager, size = fresh(paths=paths, limit="768KiB"), 1 << 17
+
+    def two_in_turn(value):
+        few = manager.empty(size).fill(value)[:4].copy()
+        result = manager.zeros(size)
+        result[:4] = few
+        return result
+
+    fast = manager.capture(two_in_turn)
+    first, second = (manager.capture(lambda: manager.empty(size).fill(3)[0].copy()) for _ in "12")
+    for _ in range(2):
+        assert fast(5).numpy().sum() == 20
+        assert first().item() == second().item() == 3
+    assert first.arena_bytes == 0 < second.arena_bytes
+
+
 @pytest.mark.out_of_bounds
 def test_debug_mode_guards_temporaries(fresh):
     manager = fresh(debug=True)
@@ -966,6 +1000,12 @@ def check_random_function(manager, seed):
 @pytest.mark.parametrize("seed", range(20))
 def test_random_functions(each_manager, seed):
     check_random_function(each_manager, seed + 100 * len(str(each_manager.paths)))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_functions_whose_arena_does_not_fit(each_manager, monkeypatch, seed):
+    monkeypatch.setattr(Replay, "_with_memory", lambda self: None)
+    check_random_function(each_manager, seed)
 
 
 @pytest.mark.parametrize("paths", ["", "gpu,eager"])

@@ -153,3 +153,8 @@ def test_no_private_exception_class_shows(fresh, tmp_path):
         assert type(caught.value).__name__ in mr.__all__
         shown = "".join(traceback.format_exception(caught.value))
         assert not re.search(r"^memruntime[\w.]*\._\w+", shown, re.MULTILINE)
+
+
+def test_a_layout_can_be_the_model_of_a_tensor(manager):
+    layout = mr.Layout((3, 5, 4), "uint8", "global.texture")
+    assert manager.zeros_like(layout).layout == layout

@@ -117,14 +117,15 @@ def test_a_chunk_too_large_for_the_device_is_tiled(fresh, monkeypatch):
     assert small.traffic.downloaded_bytes == data.nbytes
 
 
-def test_a_textures_channels_stay_together():
+@pytest.mark.parametrize("scope", ["global", TEXTURE])
+def test_channels_stay_together(scope):
     data = numbers(6, 6, 3)
 
     def swap(tile):
-        assert tile.scope == TEXTURE
+        assert tile.scope == scope
         return tile[..., ::-1]
 
-    result = mr.map_tiles(swap, da.from_array(data, (3, 3, 1)), scope=TEXTURE)
+    result = mr.map_tiles(swap, da.from_array(data, (3, 3, 1)), scope=scope)
     assert_same(result.compute(), data[..., ::-1])
 
 

@@ -8,19 +8,24 @@ from typing import Any
 
 from memruntime.capture.planning import Need
 from memruntime.errors import OutOfMemoryError
+from memruntime.locking import if_free
 from memruntime.storage.heap import Heap
 
 
 class Arena:
     """Its Storage objects stay the same when their memory changes, so that views of them last."""
 
-    def __init__(self, heap: Heap, name: str) -> None:
+    def __init__(self, heap: Heap, name: str, yields: bool = False) -> None:
+        self.yields = yields  # it gives its memory up in a shortage
+        self.busy = False
         self.lock = threading.RLock()  # taken before the manager's
         self.provided: object = None  # the needs that were met last
         self._heap = heap
         self._name = name
         self._storages: dict[Hashable, Any] = {}
         self.held: dict[Hashable, Need] = {}
+        if yields:
+            heap.runtime.yielders.add(self)
 
     @property
     def buffer_bytes(self) -> int:
@@ -71,6 +76,9 @@ class Arena:
         for key in self._storages.keys() - keys:
             self.held.pop(key, None)
             self._storages.pop(key).release()
+
+    def give_way(self) -> None:
+        if_free(self.lock, lambda: None if self.busy else self.release())
 
     def release(self) -> None:
         self.provided, self.held = None, {}

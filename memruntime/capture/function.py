@@ -8,7 +8,7 @@ import numbers
 import types
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -63,7 +63,8 @@ class Captured:
         self._positions = _positions(
             function, [variables] if isinstance(variables, str) else variables
         )
-        self._arena = Arena(self._heap, f"arena of {getattr(function, '__name__', 'a function')}")
+        name = getattr(function, "__name__", "a function")
+        self._arena = Arena(self._heap, f"arena of {name}", yields=True)
         self._recorded: OrderedDict[Hashable, list[_Recorded]] = OrderedDict()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -176,6 +177,8 @@ class Captured:
             return argument
 
         def described(value: Any) -> Any:
+            if isinstance(value, Iterator | Coroutine):
+                self._refuse("returns work that is yet to be done", "return a list")
             batch = (type(value), value.layout) if isinstance(value, Samples) else None
             view = value.as_bytes() if batch else value
             if not (isinstance(view, Tensor) and isinstance(view.storage, Placeholder)):

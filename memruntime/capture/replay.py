@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from itertools import groupby
 from typing import Any
 
 from memruntime.capture.arena import Arena
 from memruntime.capture.elision import without_joins
-from memruntime.capture.planning import Plan, in_corner, root
-from memruntime.capture.recording import ARGUMENT, CALL, RESULT, Recording, Source, Step
+from memruntime.capture.frugal import located_in_turn
+from memruntime.capture.planning import Plan, image_of, in_corner, root
+from memruntime.capture.recording import ARGUMENT, CALL, RESULT, TEMPORARY, Recording, Source, Step
 from memruntime.capture.segment import Segment, labelled, submit
 from memruntime.capture.stopwatch import Stopwatch
-from memruntime.errors import Error
+from memruntime.errors import Error, OutOfMemoryError
 from memruntime.layout.layout import Layout, placed
 from memruntime.layout.scopes import GLOBAL
 from memruntime.locking import locked
@@ -36,7 +37,7 @@ class Replay:
         for source in results:
             source.kind = RESULT
         steps = recording.steps if heap.runtime.debug else without_joins(recording.steps)
-        plan = Plan(heap, steps)
+        plan, self._recorded = Plan(heap, steps), steps
         self.needs = plan.needs
         self._changing: dict[Source, list[Use]] = defaultdict(list)
         self._as_buffer = {
@@ -90,30 +91,52 @@ class Replay:
         runtime = self._runtime
         if runtime.recorders and (recorder := runtime.recorder()):
             recorder.refuse("running a compiled graph")
-        results = {source: self._new(source) for source in self._results}
-        locked(self._arena.lock, self._run, arguments, results, context, stopwatch)
-        return results
+        return locked(self._arena.lock, self._run, arguments, context, stopwatch)
 
     def _run(
-        self,
-        arguments: Sequence[View],
-        results: dict[Source, Any],
-        context: Any,
-        stopwatch: Stopwatch | None,
-    ) -> None:
-        if self._arena.provided is not self.needs:
-            self._provide()
+        self, arguments: Sequence[View], context: Any, stopwatch: Stopwatch | None
+    ) -> dict[Source, Any]:
+        arena, was_busy = self._arena, self._arena.busy
         try:
+            arena.busy = True
+            if (results := self._with_memory()) is None:
+                return self._run_frugally(arguments, context, stopwatch)
             self._attach(arguments, results)
             if stopwatch is not None:
-                self._run_timed(context, stopwatch)
-                return
+                self._run_each(self.steps, context, stopwatch)
+                return results
             for run in self._runs:
                 _call(run, context) if isinstance(run, Step) else run()
+            return results
         finally:
+            arena.busy = was_busy
             for uses in self._changing.values():  # they must not keep the caller's tensors alive
                 for view, _ in uses:
                     view.storage = None
+
+    def _with_memory(self) -> dict[Source, Any] | None:
+        """New results, with the arena ready. None if they do not fit, and it may yield."""
+        try:
+            results = {source: self._new(source) for source in self._results}
+            if self._arena.provided is not self.needs:
+                self._provide()
+        except OutOfMemoryError:
+            if self._arena.yields:
+                return None
+            raise
+        return results
+
+    def _run_frugally(
+        self, arguments: Sequence[View], context: Any, stopwatch: Stopwatch | None
+    ) -> dict[Source, Any]:
+        self._arena.release()
+        self._attach(arguments, {})
+        given = dict(zip(self._arguments, arguments, strict=True))
+        storages = {source: view.storage for source, view in given.items()}
+        shifts = {source: view.layout.offset - source.offset for source, view in given.items()}
+        steps = located_in_turn(self._recorded, storages, shifts, self._new)
+        self._run_each(steps, context, stopwatch)
+        return {source: storages.get(source) or self._new(source) for source in self._results}
 
     def _attach(self, arguments: Sequence[View], results: dict[Source, Any]) -> None:
         changing = self._changing
@@ -131,14 +154,18 @@ class Replay:
             for view, _ in changing.get(source, ()):
                 view.storage = storage
 
-    def _run_timed(self, context: Any, stopwatch: Stopwatch) -> None:
-        for label, steps in groupby(self.steps, lambda step: step.label):
-            for step in steps:
+    def _run_each(self, steps: Iterable[Step], context: Any, stopwatch: Stopwatch | None) -> None:
+        for label, alike in groupby(steps, lambda step: step.label):
+            for step in alike:
                 _call(step, context) if step.command.action is CALL else submit(self._runtime, step)
-            stopwatch.lap(label)
+            if stopwatch is not None:
+                stopwatch.lap(label)
 
     def _new(self, source: Source) -> Bytes:
-        if source.texture is None or source in self._as_buffer:
+        is_bytes = (
+            image_of(source) is None if source.kind == TEMPORARY else source in self._as_buffer
+        )
+        if source.texture is None or is_bytes:
             return source.heap.storage(source.nbytes, source.nbytes)  # type: ignore[no-any-return]
         return source.heap.empty(source.texture).storage  # type: ignore[no-any-return]
 

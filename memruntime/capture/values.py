@@ -55,28 +55,20 @@ class Variable(Late):
         self.name = name
         self.refusal: CaptureError | None = None  # in case some code catches it
 
-    def _error(self) -> CaptureError:
-        return CaptureError(
+    def _refuse(self, *arguments: Any, **named: Any) -> NoReturn:
+        self.refusal = CaptureError(
             f"{calling_line()}: {self.name!r} is a variable, which Python code cannot use, as it "
             "does not run again; pass it as it is to a `program.name(...)` launch, or take it out "
             "of `variables`"
         )
-
-    def _refuse(self, *arguments: Any, **named: Any) -> NoReturn:
-        self.refusal = self._error()
         raise self.refusal
-
-    def __index__(self) -> NoReturn:
-        raise self._error()  # a launch tries this, and then knows it for a variable
-
-    __float__ = __index__
 
     def __repr__(self) -> str:
         return f"<variable {self.name}>"
 
 
 _BINARY = "add sub mul truediv floordiv mod divmod pow lshift rshift and or xor matmul"
-_OTHERS = "bool int complex neg pos abs invert round trunc floor ceil hash format str"
+_OTHERS = "bool int index float complex neg pos abs invert round trunc floor ceil hash format str"
 for _name in (
     *_BINARY.split(),
     *(f"r{name}" for name in _BINARY.split()),

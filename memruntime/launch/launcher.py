@@ -11,7 +11,7 @@ import pyopencl as cl
 
 from memruntime.device import driver
 from memruntime.device.kernels import Grid, KernelStock
-from memruntime.errors import ArgumentError, ArgumentTypeError, CaptureError
+from memruntime.errors import ArgumentError, ArgumentTypeError
 from memruntime.host import in_flight
 from memruntime.launch.binding import Binder, Promises
 from memruntime.launch.grid import is_plain, plan_grid
@@ -98,15 +98,15 @@ class Launcher:
             intents, viewed = self._without(dict(others))
         if in_flight.writers.classes:  # what is passed by value is read now
             in_flight.wait_for_values(args)
+        recording = runtime.recorders
         for index, pack in self._scalars:
+            if recording and holds_late(args[index]):
+                others += ((self._parameters[index], args[index]),)
+                continue
             try:
                 numbers += index, pack(args[index])
-            except (struct.error, OverflowError, TypeError, CaptureError):
-                parameter, value = self._parameters[index], args[index]
-                if holds_late(value):
-                    others += ((parameter, value),)
-                else:
-                    numbers += index, parameter.pack(value)
+            except (struct.error, OverflowError, TypeError):
+                numbers += index, self._parameters[index].pack(args[index])
         for parameter in self._raw:
             self._is_operand(parameter, args[parameter.index], grids)
             others += ((parameter, args[parameter.index]),)

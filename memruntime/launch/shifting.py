@@ -17,6 +17,11 @@ from memruntime.launch.signature import POINTER, Parameter
 from memruntime.launch.sourcetext import SourceText
 
 _SHIFT, _CALLER = "memruntime_shift", "memruntime_shifted"
+_COMMENT_OR_TEXT = re.compile(
+    r"""/\*.*?\*/|//(?:\\\n|[^\n])*|(["'])(?:\\.|(?!\1)[^\\\n])*\1""", re.S
+)
+_IN_BRACKETS = r"(?:[^(){};]|\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\))*"
+_CONST_POINTER = re.compile(r"(\*\s*(?:(?:_*restrict_*|volatile)\s+)*)const\b")
 _SPACES, _ACCESSES = cl.kernel_arg_address_qualifier, cl.kernel_arg_access_qualifier
 _QUALIFIERS: dict[int, str] = {
     _SPACES.GLOBAL: "__global",
@@ -38,10 +43,9 @@ def shifted_kernels(
     """The kernel with its heading edited, or else one that calls it. None if neither will do."""
     pointers = [each for each in parameters if each.kind == POINTER]
     extra = "".join(f", ulong {_SHIFT}{each.index}" for each in pointers)
-    heading = rf"(\bvoid\s+{re.escape(name)}\s*\((?:[^(){{}};]|\([^()]*\))*)(\)\s*\{{)"
     steps = "".join(f"{each.name} += {_SHIFT}{each.index};" for each in pointers)
-    edited, count = re.subn(heading, lambda m: m[1] + extra + m[2] + steps, prober.source)
-    candidates = [(edited, name)] * (count == 1)
+    edited = _edited(prober.source, name, extra, steps)
+    candidates = [(edited, name)] if edited else []
     if not text.may_declare_locals(name):  # OpenCL does not say what those mean in a called kernel
         declared = ", ".join(map(_declaration, parameters, declarations))
         passed = ", ".join(
@@ -57,6 +61,19 @@ def shifted_kernels(
             if kernels.idle[0].num_args == len(parameters) + len(pointers):
                 return kernels
     return None
+
+
+def _edited(source: str, name: str, extra: str, steps: str) -> str | None:
+    """With `extra` parameters and then `steps`, if the kernel has exactly one heading."""
+    code = _COMMENT_OR_TEXT.sub(lambda found: re.sub(r"[^\n]", " ", found[0]), source)
+    attributes = rf"(?:\s*__attribute__\s*\({_IN_BRACKETS}\))*\s*"
+    heading = rf"\bvoid\b{attributes}\b{re.escape(name)}\s*\(({_IN_BRACKETS})\){attributes}\{{"
+    found = list(re.finditer(heading, code))
+    if len(found) != 1:
+        return None
+    (start, stop), body = found[0].span(1), found[0].end()
+    declared = _CONST_POINTER.sub(r"\1", code[start:stop])
+    return source[:start] + declared + extra + source[stop:body] + steps + source[body:]
 
 
 def _has_variables(program: Any, prober: Prober) -> bool:

@@ -25,7 +25,10 @@ def device_dtype(dtype: DTypeLike) -> DType:
     try:
         result = np.dtype(dtype)
     except (TypeError, ValueError) as error:
-        raise DTypeError(f"{dtype!r} is not a dtype; pass one such as 'float32'") from error
+        remedy = (
+            "import ml_dtypes first" if "bfloat" in str(dtype) else "pass one such as 'float32'"
+        )
+        raise DTypeError(f"{dtype!r} is not a dtype; {remedy}") from error
     if result.hasobject:
         raise DTypeError(
             f"dtype {result} holds Python objects, which cannot go to a device; "

@@ -91,6 +91,7 @@ class Runtime:
             self.traffic, self.transfer_log = recorded_traffic()
         self.heaps: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         self.mirrored: weakref.WeakSet[Replicas] = weakref.WeakSet()  # may hold unviewed images
+        self.yielders: weakref.WeakSet[Any] = weakref.WeakSet()  # `give_way` in a shortage
         self.adopted: weakref.WeakValueDictionary[int, Replicas] = weakref.WeakValueDictionary()
         self.exported: dict[int, dict[int, weakref.ref[Any]]] = {}  # leases, by address and `id`
         # A weak reference to each lease, its block and its queues, in case its end is interrupted.

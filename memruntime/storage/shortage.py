@@ -23,7 +23,7 @@ _HOLDERS_SHOWN = 5
 def rescue(runtime: Runtime, retry: Callable[[], Block], nbytes: int) -> Block:
     """Free memory by ever costlier means, and retry after each. Raises with the numbers."""
     cause, limit = "", runtime.budget.limit
-    steps = [_drop_caches, _collect_garbage, _drop_others_caches]
+    steps = [_drop_caches, _drop_arenas, _collect_garbage, _drop_others_caches]
     if runtime.spill is not None and nbytes <= (nbytes if limit is None else limit):
         steps = [_spill, *steps, _spill]
     for step in steps:
@@ -116,6 +116,12 @@ def _drop_caches(runtime: Runtime, nbytes: int, wait: bool = True) -> bool:
     else:
         runtime.device.memory.releases.wait_if_idle()
         runtime.device.memory.sub_buffers.collect()
+    return False
+
+
+def _drop_arenas(runtime: Runtime, nbytes: int) -> bool:
+    for arena in list(runtime.yielders):
+        arena.give_way()
     return False
 
 

@@ -20,7 +20,6 @@ from dask.sizeof import sizeof
 
 from memruntime.errors import ArgumentError, FileError
 from memruntime.layout.dtypes import Array, DType
-from memruntime.layout.scopes import GLOBAL
 from memruntime.layout.strides import Shape
 from memruntime.locking import locked
 from memruntime.tiles import dask_plugin
@@ -53,7 +52,7 @@ def map_chunks(
         return da.empty(shape, dtype=dtype, chunks=own_chunks)
     # Dask takes a halo from the next chunk alone.
     chunks = tuple(map(ensure_minimum_chunksize, recipe.halo, own_chunks))
-    if scope != GLOBAL and has_channels(shape, scope):
+    if has_channels(shape, scope):
         chunks = (*chunks[:-1], shape[-1:])
     depth = {axis: more * (len(chunks[axis]) > 1) for axis, more in enumerate(recipe.halo)}
     arrays = [_in_chunks(source, chunks) for source in sources]

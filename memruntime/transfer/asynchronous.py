@@ -41,7 +41,7 @@ from memruntime.transfer import copying, link
 from memruntime.transfer.actions import copy_blocks
 from memruntime.transfer.handle import Landing, Stage, Transfer
 from memruntime.transfer.rearranging import in_memory_order
-from memruntime.transfer.staging import chunk_and_threads, wait
+from memruntime.transfer.staging import wait
 
 _MOST_STAGED = 8  # times the most scratch, for all the copies in flight
 _MOST_IN_FLIGHT = 64  # beyond these, nothing more is staged
@@ -131,9 +131,8 @@ class _Crossing:
             pooled = array.nbytes >= paths.pooled_bytes or (paths.pinned_staging and not inward)
             self.dense, self.gates = host_array(runtime, array.shape, view.layout.dtype, pooled), []
             self.stage.earlier, self.stage.staged_bytes = earlier, array.nbytes
-            chunk, self.threads = chunk_and_threads(
-                array.nbytes, paths.chunk_bytes, usable_threads()
-            )
+            self.threads = _threads_for(array.nbytes // paths.chunk_bytes)
+            chunk = min(paths.chunk_bytes, -(-array.nbytes // self.threads))
             self.keys = pieces(array.shape, array.itemsize, chunk)
             self.stage.relay = None if inward else (array, self.dense)
 
@@ -271,6 +270,11 @@ class _Crossing:
         staged = sum(stage.staged_bytes for stage in self.runtime.transfers.copy())
         most: int = _MOST_STAGED * self.view.storage.allocator.most_scratch
         return staged + self.array.nbytes <= most
+
+
+def _threads_for(chunks: int) -> int:
+    """Each takes the GIL from the caller a few times for every part."""
+    return min(usable_threads(), max(4, min(2 * chunks, 7 + chunks // 3))) if chunks else 1
 
 
 def _unstage(stage: Stage, join: Callable[[], None], view: View, staging: View) -> None:

@@ -110,6 +110,6 @@ def in_parts(
 
 def wants_pinning(runtime: Runtime, array: Array, inward: bool = True) -> bool:
     paths, spill = runtime.device.paths, runtime.spill
-    if array.nbytes < (0.75 if inward else 2) * paths.chunk_bytes or not paths.pinned_staging:
+    if array.nbytes < (1 if inward else 2) * paths.chunk_bytes or not paths.pinned_staging:
         return False  # for less, the driver's own staging wins
     return not (runtime.host.is_pinned(array) or (spill and spill.pool.is_pinned(array)))

@@ -36,7 +36,7 @@ class _Plan(NamedTuple):
     own: Part | None  # the one that the caller copies, if it has no others to hand out by then
 
 
-def chunk_and_threads(nbytes: int, most: int, usable: int) -> tuple[int, int]:
+def _chunk_and_threads(nbytes: int, most: int, usable: int) -> tuple[int, int]:
     """Each thread costs its waking, and each part two hand-overs of the GIL."""
     threads = min(usable, 2 + 3 * nbytes // (2 * most)) if 2 * nbytes > most else 1
     rounds = 1 if nbytes <= _ONE_ROUND * most else 2
@@ -57,7 +57,7 @@ def parts_of(shape: tuple[int, ...], dtype: Any, limit: int, dense: bool) -> lis
 def _plan(
     shape: tuple[int, ...], dtype: Any, dense: bool, limit: int | None, most: int, usable: int
 ) -> _Plan:
-    chunk, threads = chunk_and_threads(prod(shape) * dtype.itemsize, most, usable)
+    chunk, threads = _chunk_and_threads(prod(shape) * dtype.itemsize, most, usable)
     parts = parts_of(shape, dtype, min(chunk, limit or chunk), dense)
     step = max(nbytes for _, nbytes, _ in parts)
     slots = range(0, step * min(2 * threads, len(parts)), step)
