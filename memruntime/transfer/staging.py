@@ -44,6 +44,8 @@ def _chunk_and_threads(nbytes: int, most: int, usable: int) -> tuple[int, int]:
 
 
 def parts_of(shape: tuple[int, ...], dtype: Any, limit: int, dense: bool) -> list[Part]:
+    if (whole := prod(shape) * dtype.itemsize) <= limit:
+        return [(0, whole, (...,))]
     if dense and len(shape) == 2 and dtype == BYTE:
         limit = max(limit, shape[1])  # the rows of an image stay whole
     parts, at, like = [], 0, np.broadcast_to(False, shape)
