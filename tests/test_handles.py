@@ -395,7 +395,8 @@ def test_a_released_buffer_and_a_queue_of_another_context_are_refused(manager):
     raw.release()
     with pytest.raises(mr.StateError, match="released"):
         manager.adopt(raw)
-    stranger = cl.CommandQueue(cl.Context([manager.device]))
+    context = cl.Context([manager.device])  # Intel's queue does not retain it
+    stranger = cl.CommandQueue(context)
     with pytest.raises(mr.ArgumentError, match="another context"):
         pyopencl.array.empty(stranger, 4, "int32", allocator=manager.allocator())
 
