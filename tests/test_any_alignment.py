@@ -16,6 +16,9 @@ SOURCES = {
     "a decoy": f"/* {PLAIN} */\n#define K k\n{PLAIN.replace('void k', 'void K')}",
     "by macro": "#define MAKE(T, name) kernel void name"
     f"(global T *out, global const T *a, T gain, constant T *b) {BODY}\nMAKE(float, k)",
+    "by a macro that swaps names": "#define MAKE(b, a) kernel void k"
+    "(global float *out, global const float *b, float gain, constant float *a) "
+    "{ int i = get_global_id(0); out[i] = b[i] + gain * a[i]; }\nMAKE(a, b)",
     "a table": "constant float one[] = {1, 1};" + PLAIN.replace("a[i]", "a[i] * one[i % 2]"),
     "const pointers": PLAIN.replace("*out", "*const restrict out"),
     "called by another": PLAIN

@@ -827,7 +827,30 @@ def test_what_fits_eagerly_fits_captured(fresh, paths):
     for _ in range(2):
         assert fast(5).numpy().sum() == 20
         assert first().item() == second().item() == 3
-    assert first.arena_bytes == 0 < second.arena_bytes
+    assert first().item() == 3 and first.arena_bytes > 0
+    manager.empty(size)
+    assert first.arena_bytes == 0
+
+
+@pytest.mark.parametrize("paths", ["", "gpu"])
+def test_and_so_do_its_stand_ins_and_the_parts_of_a_concat(fresh, paths):
+    manager, size = fresh(paths=paths, limit="1152KiB"), 1 << 17
+    program, state = manager.compile(SOURCE), manager.zeros(size)
+
+    def strided():
+        manager.empty(size).fill(1)
+        program.bump(size // 2, state[::2], 1)
+
+    def joined():
+        first = manager.zeros(4)
+        manager.empty(size).fill(1)
+        return mr.concat([first, manager.zeros(size // 2)])
+
+    for function in strided, joined:
+        fast = manager.capture(function)
+        for _ in range(2):
+            fast()
+    assert state[:2].numpy().tolist() == [2, 0]
 
 
 @pytest.mark.out_of_bounds

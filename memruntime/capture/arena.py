@@ -8,7 +8,7 @@ from typing import Any
 
 from memruntime.capture.planning import Need
 from memruntime.errors import OutOfMemoryError
-from memruntime.locking import if_free
+from memruntime.locking import if_free, locked
 from memruntime.storage.heap import Heap
 
 
@@ -25,7 +25,7 @@ class Arena:
         self._storages: dict[Hashable, Any] = {}
         self.held: dict[Hashable, Need] = {}
         if yields:
-            heap.runtime.yielders.add(self)
+            locked(heap.runtime.lock, heap.runtime.yielders.add, self)
 
     @property
     def buffer_bytes(self) -> int:
@@ -83,4 +83,7 @@ class Arena:
     def release(self) -> None:
         self.provided, self.held = None, {}
         for storage in self._storages.values():
+            block = storage.block
+            if block is not None and block.length:  # a bound launch would hide its loss
+                locked(self._heap.runtime.lock, block.slab.recall_handles)
             storage.release()

@@ -1,4 +1,4 @@
-"""A replay with no arena, for when that does not fit beside the results.
+"""A replay with no arena, for when that leaves too little room.
 
 Each temporary and result gets memory at its first use, and a temporary gives it back after its last.
 """
@@ -8,9 +8,23 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from memruntime.capture.planning import root
-from memruntime.capture.recording import TEMPORARY, Source, Step
+from memruntime.capture.recording import ARGUMENT, TEMPORARY, Source, Step
 from memruntime.layout.layout import placed
+from memruntime.layout.scopes import GLOBAL
+from memruntime.storage.storage import View
+
+
+def most_scratch(steps: list[Step]) -> int:
+    """The bytes of the copies that one step may need of its views."""
+    return max((sum(map(_may_copy, step.command.views)) for step in steps), default=0)
+
+
+def _may_copy(view: View) -> int:
+    source, layout = view.storage, view.layout
+    if layout.scope != GLOBAL:
+        return 0 if layout == source.texture else layout.nbytes
+    aligned = source.kind != ARGUMENT and not layout.offset % source.heap.device.memory.alignment
+    return 0 if aligned and layout.contiguous else layout.nbytes
 
 
 def located_in_turn(
@@ -20,14 +34,14 @@ def located_in_turn(
     new: Callable[[Source], Any],
 ) -> Iterator[Step]:
     """Run each step before asking for the next. `storages` has the arguments', and gains results'."""
-    last = {root(view.storage)[0]: step for step in steps for view in step.command.views}
+    last = {view.storage: step for step in steps for view in step.command.views}
     for step in steps:
         views, sources = [], set()
         for recorded in step.command.views:
-            source, offset = root(recorded.storage)
+            source = recorded.storage
             if source not in storages:
                 storages[source] = source.storage or new(source)
-            offset += recorded.layout.offset + shifts.get(source, 0)
+            offset = recorded.layout.offset + shifts.get(source, 0)
             views.append(source.heap.view(storages[source], placed(recorded.layout.form, offset)))
             sources.add(source)
         yield step._replace(command=step.command._replace(views=views))

@@ -10,7 +10,7 @@ from typing import Any
 
 from memruntime.capture.arena import Arena
 from memruntime.capture.elision import without_joins
-from memruntime.capture.frugal import located_in_turn
+from memruntime.capture.frugal import located_in_turn, most_scratch
 from memruntime.capture.planning import Plan, image_of, in_corner, root
 from memruntime.capture.recording import ARGUMENT, CALL, RESULT, TEMPORARY, Recording, Source, Step
 from memruntime.capture.segment import Segment, labelled, submit
@@ -37,7 +37,8 @@ class Replay:
         for source in results:
             source.kind = RESULT
         steps = recording.steps if heap.runtime.debug else without_joins(recording.steps)
-        plan, self._recorded = Plan(heap, steps), steps
+        plan, self._recorded = Plan(heap, steps), recording.steps
+        self._room = most_scratch(steps) + sum(source.nbytes for source in results)
         self.needs = plan.needs
         self._changing: dict[Source, list[Use]] = defaultdict(list)
         self._as_buffer = {
@@ -116,6 +117,8 @@ class Replay:
 
     def _with_memory(self) -> dict[Source, Any] | None:
         """New results, with the arena ready. None if they do not fit, and it may yield."""
+        if self._runtime.budget.limit is not None and self._arena.yields and not self._has_room():
+            return None
         try:
             results = {source: self._new(source) for source in self._results}
             if self._arena.provided is not self.needs:
@@ -125,6 +128,16 @@ class Replay:
                 return None
             raise
         return results
+
+    def _has_room(self) -> bool:
+        """For scratch too, since the arena cannot give way once the first step has run."""
+        budget, wanted = self._runtime.budget, self._room
+        if self._arena.provided is not self.needs:
+            wanted += sum(need.nbytes for need in self.needs.values()) - self._arena.nbytes
+        if budget.spare < wanted:
+            for pool in budget.pools:
+                pool.settle()
+        return budget.spare >= wanted or self._runtime.spill is not None
 
     def _run_frugally(
         self, arguments: Sequence[View], context: Any, stopwatch: Stopwatch | None

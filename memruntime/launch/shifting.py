@@ -72,6 +72,10 @@ def _edited(source: str, name: str, extra: str, steps: str) -> str | None:
     if len(found) != 1:
         return None
     (start, stop), body = found[0].span(1), found[0].end()
+    line = re.split(r"(?<!\\)\n", code[:start])[-1]
+    macro = re.match(r"\s*#\s*define\s+\w+\(([^)]*)\)", line)
+    if macro and set(re.findall(r"\w+", macro[1])) & set(re.findall(r"\w+", steps)):
+        return None  # its arguments would replace the names in `steps`
     declared = _CONST_POINTER.sub(r"\1", code[start:stop])
     return source[:start] + declared + extra + source[stop:body] + steps + source[body:]
 

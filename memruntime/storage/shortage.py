@@ -120,7 +120,7 @@ def _drop_caches(runtime: Runtime, nbytes: int, wait: bool = True) -> bool:
 
 
 def _drop_arenas(runtime: Runtime, nbytes: int) -> bool:
-    for arena in list(runtime.yielders):
+    for arena in locked(runtime.lock, lambda: list(runtime.yielders)):
         arena.give_way()
     return False
 
