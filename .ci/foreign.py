@@ -24,9 +24,6 @@ outcomes, printed = {}, {}
 def pytest_configure():
     import scipy.datasets
 
-    from memruntime.device import discovery
-
-    discovery.prepare_devices()  # or the plain run could not build on every processor
     y, x = np.mgrid[:512, :512]
     picture = (127 + 120 * np.sin(x / 17) * np.cos(y / 29)).astype(np.uint8)
     scipy.datasets.ascent = picture.copy  # which is a download

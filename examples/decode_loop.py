@@ -5,8 +5,6 @@ The step is recorded once. Its position is a variable, and the token never leave
 python examples/decode_loop.py
 """
 
-from __future__ import annotations
-
 import numpy as np
 
 import memruntime as mr

@@ -4,8 +4,6 @@ pip install huggingface_hub safetensors
 python examples/resnet18.py
 """
 
-from __future__ import annotations
-
 import statistics
 import time
 import weakref

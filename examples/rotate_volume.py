@@ -4,8 +4,6 @@ pip install scipy
 python examples/rotate_volume.py
 """
 
-from __future__ import annotations
-
 import numpy as np
 from scipy import ndimage
 from scipy.spatial.transform import Rotation

@@ -1,7 +1,5 @@
 """Pooled OpenCL memory with buffer and texture views that agree."""
 
-from __future__ import annotations
-
 import importlib
 from typing import TYPE_CHECKING, Any
 

@@ -1,7 +1,5 @@
 """An allocator hands out Storage from one pool, and reports on it."""
 
-from __future__ import annotations
-
 import dataclasses
 import os
 from collections.abc import Callable

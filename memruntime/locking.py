@@ -1,20 +1,15 @@
 """Holding a lock so that no interrupt can leave it held.
 
-`with lock:` is not enough: CPython 3.14 looks for signals between taking it and entering the block.
-CPython 3.10 does so on the way to a `finally`, and then skips it, unless it begins with a `try`.
-From 3.12 on, a loop that ends in an `if` can be left past its `finally`; a test finds such loops.
+`with lock:` is not enough: CPython looks for signals between taking it and entering the block.
+And a loop that ends in an `if` can be left past its `finally`; a test finds such loops.
 """
-
-from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 
-def locked(lock: threading.RLock, work: Callable[..., T], *arguments: Any) -> T:
+def locked[T](lock: threading.RLock, work: Callable[..., T], *arguments: Any) -> T:
     """`work(*arguments)` under a re-entrant lock. No signal is looked for before either call on it."""
     try:
         lock.acquire()

@@ -1,7 +1,5 @@
 """The entry point: one device, one in-order queue, and the allocators on it."""
 
-from __future__ import annotations
-
 import os
 import threading
 import warnings

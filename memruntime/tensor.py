@@ -1,7 +1,5 @@
 """What users hold: a Storage, and the tensors that are its views."""
 
-from __future__ import annotations
-
 import numbers
 import weakref
 from collections.abc import Iterator

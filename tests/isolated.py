@@ -357,14 +357,14 @@ def survive_interrupts(paths, count, spill=""):
 
 
 def repeat_while(condition, call, *ignored):
-    """On CPython 3.13, an interrupt at a `while` can pass the handlers of its own function."""
+    """An interrupt at a `while` can pass the handlers of its own function."""
     while condition():
         with contextlib.suppress(*ignored):
             call()
 
 
 def interrupt_refused_calls(count):
-    """CPython 3.10 can skip a `finally` if a signal comes while another exception is on its way."""
+    """The signal comes while another exception is on its way to a `finally`."""
     manager, other = mr.MemoryManager(limit=MIB), ThreadPoolExecutor(1)
     allocator, released = manager.allocator(), manager.zeros(8, "uint8")
     released.storage.release()

@@ -693,7 +693,7 @@ class Model:
         try:
             yield
         except mr.ExportError as error:
-            error.__traceback__ = None  # on Python 3.12 it is in a cycle with this generator
+            error.__traceback__ = None  # it can be in a cycle with this generator
             is_out = view.store.foreign or any(e.store is view.store for e in self.exports)
             assert is_out, "an export was refused for no reason"
 

@@ -158,3 +158,19 @@ def test_no_private_exception_class_shows(fresh, tmp_path):
 def test_a_layout_can_be_the_model_of_a_tensor(manager):
     layout = mr.Layout((3, 5, 4), "uint8", "global.texture")
     assert manager.zeros_like(layout).layout == layout
+
+
+def test_annotations_may_name_what_only_a_type_checker_imports(manager):
+    class Same(mr.Kernel):
+        def setup(self, context: Unknown, inputs: Unknown) -> Unknown:  # noqa: F821
+            return mr.Requirements(inputs[0])
+
+        def run(self, context: Unknown, outputs: Unknown, inputs: Unknown):  # noqa: F821
+            outputs[0].copy_from(inputs[0])
+
+    def same(tile: Unknown, origin: Unknown = 0) -> Unknown:  # noqa: F821
+        return Same()(tile)
+
+    data = np.arange(6, dtype="float32")
+    assert_same(manager.capture(same, variables=["origin"])(data, 1), data)
+    assert_same(mr.map_tiles(same, data, managers=manager), data)

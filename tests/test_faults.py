@@ -602,7 +602,7 @@ def cleans_up(node):
 
 
 def test_no_loop_lets_an_interrupt_past_its_cleanup():
-    """From 3.12 on, a loop that ends in an `if` jumps back from outside the `try` around it."""
+    """A loop that ends in an `if` jumps back from outside the `try` around it."""
     found, package = [], Path(mr.__file__).parent
     for path in sorted(set(package.rglob("*.py")) - set(package.glob("tools/**/*.py"))):
         tree = ast.parse(path.read_bytes())

@@ -8,8 +8,8 @@ import sys
 import threading
 import time
 import types
+from contextlib import nullcontext
 
-import h5py
 import numpy as np
 import pytest
 import tiling
@@ -111,10 +111,15 @@ def test_an_empty_array_calls_nothing(manager):
     assert_same(result, np.empty((0, 3), "float32"))
 
 
+def hdf5():
+    """h5py has no wheel for Python 3.15. Before that, its absence is a failure."""
+    return pytest.importorskip("h5py") if sys.version_info >= (3, 15) else __import__("h5py")
+
+
 @pytest.mark.parametrize("kind", ["memmap", "hdf5", "zarr"])
 def test_files_through_two_small_managers(limited, tmp_path, kind):
     data = numbers(30, 41, 50)
-    with h5py.File(tmp_path / "file.h5", "w") as file:
+    with hdf5().File(tmp_path / "file.h5", "w") if kind == "hdf5" else nullcontext() as file:
         layout = {"shape": data.shape, "dtype": data.dtype}
         make = {
             "memmap": lambda name, chunks: np.memmap(tmp_path / name, mode="w+", **layout),
@@ -334,7 +339,7 @@ def twins(request, manager, tmp_path):
         data = data if request.param == "array" else manager.asarray(data)
         yield data, data[:]
     elif request.param == "hdf5":
-        with h5py.File(path, "w") as file, h5py.File(path, "r+") as again:
+        with hdf5().File(path, "w") as file, hdf5().File(path, "r+") as again:
             yield file.create_dataset("a", data=data), again["a"]
     elif request.param == "zarr":
         zarr.open_array(path, mode="w", chunks=(5, 5), **layout)[...] = data
@@ -357,6 +362,8 @@ def test_in_place_is_right_with_no_halo_and_refused_with_one(manager, twins):
 
 
 def test_an_hdf5_dataset_is_known_under_other_names(manager, tmp_path):
+    h5py = hdf5()
+
     class Derived(h5py.Dataset):
         pass
 

@@ -1,7 +1,5 @@
 """What pools deal in: requests, the slabs held from a driver, and the blocks cut from them."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 from typing import Final, Literal, NamedTuple, Protocol
 

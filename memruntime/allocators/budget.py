@@ -1,7 +1,5 @@
 """A limit on the bytes that several pools hold together."""
 
-from __future__ import annotations
-
 import threading
 import weakref
 from typing import Any

@@ -6,8 +6,6 @@ ones. Each request that an evicted buffer would have served widens that headroom
 so a loop stops reaching the driver.
 """
 
-from __future__ import annotations
-
 from bisect import bisect_left, insort
 from collections import OrderedDict, deque
 

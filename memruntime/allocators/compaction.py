@@ -1,7 +1,5 @@
 """Planning which blocks to move, and where. Nothing here changes a heap for good."""
 
-from __future__ import annotations
-
 import heapq
 import math
 from collections.abc import Collection, Iterator

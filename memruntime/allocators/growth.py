@@ -1,7 +1,5 @@
 """When the movable heap grows, and when its blocks move instead. `pooled.py` has the policy."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from memruntime.allocators.blocks import MOVABLE, Block, Slab

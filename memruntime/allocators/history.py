@@ -1,7 +1,5 @@
 """What was allocated, when and by whom, for traces and reports."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -6,8 +6,6 @@ back belongs to a loop, so it evicts nothing and is spared from then on, until i
 twice as long as before or images pass a much higher ceiling.
 """
 
-from __future__ import annotations
-
 from collections import OrderedDict
 from collections.abc import Hashable
 

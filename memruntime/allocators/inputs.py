@@ -1,7 +1,5 @@
 """Reading the files that `stats` and `plan` take, within limits. A pickle is never loaded."""
 
-from __future__ import annotations
-
 import gzip
 import io
 import json

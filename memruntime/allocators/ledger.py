@@ -5,8 +5,6 @@ Now and then the ledger drops the blocks that died long ago, and adds them to it
 those that were live at a peak, so whatever a report says of peaks, lines and sizes stays exact.
 """
 
-from __future__ import annotations
-
 import itertools
 import json
 import struct

@@ -1,7 +1,5 @@
 """Blocks with known lifetimes, on a time axis cut down to the moments that matter."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Noticing that a program repeats itself, from the requests that find no hole."""
 
-from __future__ import annotations
-
 from memruntime.allocators.slabset import SlabSet
 
 NOTABLE_SHARE = 256  # less than this share of the peak is no news

@@ -5,8 +5,6 @@ first: on the device while there is room, and after that through the host. Aroun
 whose slab must stay, the others are slid together.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """Whole numbers as spreadsheets save them: `1,048,576`, `1.048.576`, `1 048 576` or `4096.00`."""
 
-from __future__ import annotations
-
 import re
 from decimal import Decimal
 

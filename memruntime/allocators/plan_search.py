@@ -8,8 +8,6 @@ their alternative. Runs are short and randomised, and later ones go first to the
 blocks that failed. Explanations are approximate, so giving up proves nothing.
 """
 
-from __future__ import annotations
-
 import itertools
 import time
 from collections.abc import Callable, Iterator
@@ -145,7 +143,8 @@ class _Run:
         self._search.section_failures[section] += 1
         self._search.block_failures += guilty
         self._focus = section
-        return np.where(guilty, self._highest_floor[section] + 1, _BLAMELESS)
+        blame: Ints = np.where(guilty, self._highest_floor[section] + 1, _BLAMELESS)
+        return blame
 
     def _choose_section(self, candidates: Ints, floor: Ints, slack: Ints) -> int:
         weight = 1 + self._search.section_failures

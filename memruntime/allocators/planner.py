@@ -5,8 +5,6 @@ of the trace is then improved by turns: more orders, a search at the lower bound
 little below the best height so far.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 import time

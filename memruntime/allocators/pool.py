@@ -15,8 +15,6 @@ interrupt, everything else is derived from them again. One that falls between th
 owner leaves a block that only the books refer to, which `recover_lost` finds by just that.
 """
 
-from __future__ import annotations
-
 import itertools
 import sys
 import threading
@@ -24,7 +22,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable
 from functools import partial
 from operator import sub
-from typing import Any, TypeVar
+from typing import Any
 
 from memruntime.allocators.blocks import (
     MOVABLE,
@@ -45,7 +43,6 @@ from memruntime.locking import if_free, locked
 
 Rescue = Callable[[Callable[[], Block], int], Block]
 Book = dict[Block, None]
-T = TypeVar("T")
 
 _LARGEST_SPARE = 64 << 10  # larger blocks waste less if they are merged and placed anew
 _NO_SLAB = Slab(0)
@@ -299,11 +296,11 @@ class Pool:
             )
         return length and self.max_slab
 
-    def _exclusively(self, change: Callable[..., T], *arguments: Any) -> T | None:
+    def _exclusively[T](self, change: Callable[..., T], *arguments: Any) -> T | None:
         """Settle the frees and then run `change`. Does nothing from inside another change."""
         return locked(self.lock, self._change, change, arguments)
 
-    def _change(self, change: Callable[..., T], arguments: tuple[Any, ...]) -> T | None:
+    def _change[T](self, change: Callable[..., T], arguments: tuple[Any, ...]) -> T | None:
         if self._busy:
             return None
         try:
@@ -328,7 +325,7 @@ class Pool:
         """Weak references would not do: the collector clears them before an owner's finaliser runs."""
         entries = Counter(itertools.chain(*map(list, (*self._books(), self._pinned))))
         entries[Block(0, 0, 0, _NO_SLAB, 0, 0)] = 0  # shows the count of one with no owner
-        *others, none = map(sub, map(sys.getrefcount, entries), entries.values())
+        *others, none = map(sub, map(sys.getrefcount, entries), entries.values(), strict=True)
         pinned = set(self._pinned)
         for block, count in zip(entries, others, strict=False):
             if count == none:

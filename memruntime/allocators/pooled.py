@@ -15,8 +15,6 @@
 - Whole buffers and images are kept by `BufferShelf` and `ImageShelf`.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Hashable
 from typing import Any

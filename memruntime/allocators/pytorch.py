@@ -4,8 +4,6 @@ It is in Chrome's trace format. Each allocation and free is an instant named "[m
 address and a signed count of bytes. Operators and Python calls are spans around those.
 """
 
-from __future__ import annotations
-
 import os
 import re
 import sys

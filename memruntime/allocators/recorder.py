@@ -1,7 +1,5 @@
 """Entering what a pool does in a ledger."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple

@@ -1,10 +1,7 @@
 """Running a trace through a pool. No memory is allocated, and the time is linear in the rows."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 import numpy as np
 
@@ -17,13 +14,12 @@ from memruntime.allocators.stacks import NOWHERE, Site
 from memruntime.allocators.traces import Trace
 from memruntime.errors import ArgumentError
 
-Handle = TypeVar("Handle")
 Progress = Callable[[int, int], object]
 
 _PROGRESS_EVENTS = 1 << 14
 
 
-def replay(
+def replay[Handle](
     trace: Trace,
     take: Callable[[int], Handle],
     give: Callable[[Handle], object],

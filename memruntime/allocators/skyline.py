@@ -1,7 +1,5 @@
 """Skyline placement: fill the lowest valley with the best block that fits between its walls."""
 
-from __future__ import annotations
-
 import heapq
 import math
 import time
@@ -52,7 +50,7 @@ def skyline_plans(
             return
         excess = offsets + blocks.size - goal
         if excess.max() <= best_excess:
-            best_priority, best_excess, too_high = priority, excess.max(), excess > 0
+            best_priority, best_excess, too_high = priority, int(excess.max()), excess > 0
         promoted = too_high & (rng.random(len(blocks)) < rng.random())
         change = rng.normal(0, rng.uniform(0, 0.3), len(blocks)) + promoted * rng.exponential(2)
         priority = next(plain, np.clip(best_priority * np.exp(change), 1e-100, 1e100))

@@ -1,7 +1,5 @@
 """Slabs that are split into blocks: holes merge with their neighbours and are found by best fit."""
 
-from __future__ import annotations
-
 from bisect import bisect_left, insort
 from collections.abc import Iterable, Iterator
 from operator import attrgetter

@@ -3,14 +3,12 @@
 Readers ignore keys that they do not know, so only a change of meaning needs a new version.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,7 +28,6 @@ from memruntime.files import write_whole
 FORMAT = "memruntime-snapshot"
 FORMAT_VERSION = 1
 
-T = TypeVar("T")
 
 _KINDS = {int: "a whole number", str: "text", bool: "true or false", list: "a list", dict: "a map"}
 _SITE_TEXTS, _SITE_FRAMES = ("kind", "code", "caller"), ("above", "below")
@@ -309,7 +306,7 @@ def _check_moves(history: History) -> None:
             raise ValueError(f"move {wrong.argmax()} of history: {cause}")
 
 
-def _get(data: dict[str, Any], key: str, kind: type[T], where: str = "") -> T:
+def _get[T](data: dict[str, Any], key: str, kind: type[T], where: str = "") -> T:
     if key not in data:
         raise ValueError(f"{where}{key} is missing")
     value: T = data[key]
@@ -318,7 +315,7 @@ def _get(data: dict[str, Any], key: str, kind: type[T], where: str = "") -> T:
     return value
 
 
-def _items(data: dict[str, Any], key: str, kind: type[T], where: str = "") -> list[T]:
+def _items[T](data: dict[str, Any], key: str, kind: type[T], where: str = "") -> list[T]:
     items: list[T] = _get(data, key, list, where)
     for index, item in enumerate(items):
         if fault := _fault(item, kind):

@@ -1,7 +1,5 @@
 """Call stacks, and whose line each is blamed on: the user's, with libraries' frames below it."""
 
-from __future__ import annotations
-
 import contextlib
 import csv
 import functools

@@ -1,7 +1,5 @@
 """An allocator's figures."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 

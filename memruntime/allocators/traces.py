@@ -1,7 +1,5 @@
 """Allocation traces in MiniMalloc's CSV format: `id,lower,upper,size[,alignment][,offset]`."""
 
-from __future__ import annotations
-
 import codecs
 import csv
 import io

@@ -1,7 +1,5 @@
 """The memory that all recordings of one function share, as only one replays at a time."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Hashable
 from typing import Any

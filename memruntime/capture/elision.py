@@ -4,8 +4,6 @@ The producers write straight into the whole. Or, if the whole only goes to a ste
 in parts, each part goes there as soon as it is written, and the whole never exists.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 
 from memruntime.capture.recording import CALL, RESULT, TEMPORARY, Source, Step

@@ -3,8 +3,6 @@
 Each temporary and result gets memory at its first use, and a temporary gives it back after its last.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from typing import Any
 

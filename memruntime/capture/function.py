@@ -1,7 +1,5 @@
 """`manager.capture`: a function that is recorded once for each kind of arguments."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import numbers
@@ -23,6 +21,7 @@ from memruntime.capture.replay import Replay
 from memruntime.capture.stopwatch import Stopwatch, Timing
 from memruntime.capture.values import Samples, Variable
 from memruntime.errors import ArgumentError, ArgumentTypeError, CaptureError
+from memruntime.introspection import signature_of
 from memruntime.layout.layout import Layout, is_dense, placed
 from memruntime.layout.scopes import GLOBAL
 from memruntime.locking import locked
@@ -242,7 +241,7 @@ class _Method(Method):
 
     @property
     def __signature__(self) -> inspect.Signature:
-        return inspect.signature(types.MethodType(self.__func__, self.__self__))
+        return signature_of(types.MethodType(self.__func__, self.__self__))
 
     def __eq__(self, other: Any) -> bool:
         alike = type(other) is _Method and self.__func__ is other.__func__
@@ -265,7 +264,7 @@ class _Position(NamedTuple):
 
 
 def _positions(function: Any, names: Sequence[str]) -> dict[str, _Position]:
-    parameters = inspect.signature(function).parameters if names else {}
+    parameters = signature_of(function).parameters if names else {}
     found = {}
     for name in names:
         parameter = parameters.get(name)

@@ -1,7 +1,5 @@
 """Which arguments share a recording: only those that no code could tell apart."""
 
-from __future__ import annotations
-
 import contextlib
 import types
 import weakref

@@ -1,7 +1,5 @@
 """Arguments and results, as nests of tuples, lists and dicts."""
 
-from __future__ import annotations
-
 import functools
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable
@@ -43,7 +41,7 @@ def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
         check_only_items(value)
     if isinstance(value, tuple):
         items = [mapped(each, change) for each in value]
-        return value if all(map(is_, items, value)) else tuple.__new__(kind, items)
+        return value if all(map(is_, items, value, strict=True)) else tuple.__new__(kind, items)
     base: Any = next(each for each in (list, OrderedDict, dict) if isinstance(value, each))
     changed = base.__new__(kind)
     if isinstance(value, list):

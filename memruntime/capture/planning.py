@@ -4,8 +4,6 @@ As many as can share one arena, by lifetime. The others share Storages, one afte
 where the driver cannot lay them over a buffer, and buffers where each needs one to itself.
 """
 
-from __future__ import annotations
-
 from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Hashable
@@ -48,7 +46,7 @@ class Need(NamedTuple):
             return self
         if self.image is None:
             return other if other.nbytes >= self.nbytes else self
-        extent = tuple(map(max, self.image.extent, other.image.extent))
+        extent = tuple(map(max, self.image.extent, other.image.extent, strict=True))
         both = Need.of_image(ImageShape.of(self.image.format, self.image.kind, extent), True)
         return both if both.nbytes <= self.nbytes + other.nbytes else self
 
@@ -183,14 +181,14 @@ class Plan:
         lifetime, best = self._lifetimes[source], (_area(size), len(alike))
         for index, shared in enumerate(alike):
             if shared.is_free(lifetime):
-                growth = _area(tuple(map(max, shared.size, size))) - _area(shared.size)
+                growth = _area(tuple(map(max, shared.size, size, strict=True))) - _area(shared.size)
                 best = min(best, (growth, index))
                 if not growth:
                     break
         if best[1] == len(alike):
             alike.append(_Shared(size))
         shared = alike[best[1]]
-        shared.size = tuple(map(max, shared.size, size)) if grow else shared.size
+        shared.size = tuple(map(max, shared.size, size, strict=True)) if grow else shared.size
         insort(shared.taken, lifetime)
         return best[1], shared
 

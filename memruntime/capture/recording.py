@@ -1,7 +1,5 @@
 """Taking down a thread's commands in place of running them. Its new tensors get no memory."""
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import threading

@@ -1,7 +1,5 @@
 """A recording with its memory planned, ready to run on any arguments of its kind."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
@@ -218,5 +216,5 @@ def _call(step: Step, context: Any) -> None:
     except Error as error:
         raise labelled(error, step.label) from error
     except Exception as error:  # the caller's own keeps its type
-        vars(error).setdefault("__notes__", []).append(f"in {step.label}")
+        error.add_note(f"in {step.label}")
         raise

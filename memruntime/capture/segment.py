@@ -1,7 +1,5 @@
 """A run of launches whose arguments are set once, so that a replay only enqueues them."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Iterable, Sequence
 from itertools import compress, groupby, starmap
@@ -106,7 +104,9 @@ class Segment:
             self._set_apart(self._users_of(each is None for each in state), for_good=False)
             return False
         slabs = {block.slab for block in state[: len(self._watched)]}
-        if not before or self._bind_some(self._users_of(map(ne, state, before)), slabs):
+        if not before or self._bind_some(
+            self._users_of(map(ne, state, before, strict=True)), slabs
+        ):
             self.drop_handles()
             everything = set(range(len(self._steps)))
             # The first try may only have displaced handles that earlier commands had left.

@@ -1,7 +1,5 @@
 """Timing commands by the device's clock."""
 
-from __future__ import annotations
-
 from itertools import pairwise
 from typing import NamedTuple
 

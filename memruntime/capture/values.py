@@ -1,7 +1,5 @@
 """Python values in recordings: those that are frozen into one, and those that may change."""
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Callable, Hashable
 from typing import Any, NoReturn

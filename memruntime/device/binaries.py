@@ -3,8 +3,6 @@
 A file is a SHA-256 of its name and the rest, then a line of JSON, then the driver's binary.
 """
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import json

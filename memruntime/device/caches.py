@@ -1,7 +1,5 @@
 """PoCL and pyopencl fail where their caches cannot be written, as in many containers."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os

@@ -1,7 +1,5 @@
 """Building OpenCL source."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import re

@@ -1,7 +1,5 @@
 """One device with its queue, limits and chosen paths."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

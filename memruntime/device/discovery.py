@@ -1,14 +1,11 @@
 """Finding and choosing an OpenCL device."""
 
-from __future__ import annotations
-
 import os
 import sys
 
 import numpy as np
 import pyopencl as cl
 
-from memruntime.device import embedded
 from memruntime.device.caches import avoid_unwritable_caches
 from memruntime.device.identity import (
     KINDS,
@@ -31,7 +28,6 @@ __all__ = [
     "driver_version",
     "is_cpu",
     "is_pocl",
-    "prepare_devices",
     "select",
 ]
 
@@ -45,8 +41,7 @@ _INSTALL = {
 }
 
 
-def prepare_devices() -> list[cl.Device]:
-    """Every device once, if there is any, made ready for builds by plain pyopencl too."""
+def _available() -> list[cl.Device]:
     forking.starting_opencl()
     avoid_unwritable_caches()
     found: dict[int, cl.Device] = {}
@@ -55,30 +50,21 @@ def prepare_devices() -> list[cl.Device]:
             found.update((d.int_ptr, d) for d in platform.get_devices() if d.available)
         except cl.Error:  # a driver whose hardware is absent
             continue
-    for device in found.values():
-        embedded.name_the_processor(device)
     return list(found.values())
 
 
 def devices() -> list[cl.Device]:
     """Every device once, best first: discrete GPUs, integrated ones, CPUs, accelerators, emulators.
 
-    Within a kind, pip's PoCL is last, and of two versions of one driver the newer is first.
+    Of two versions of one driver, the newer is first.
     """
-    found = prepare_devices()
+    found = _available()
     if not found:
         remedy = _INSTALL.get(sys.platform, "install an OpenCL driver, such as PoCL")
         raise DeviceError(f"no OpenCL device was found; {remedy}")
     drivers = [driver_name(device) for device in found]
     found.sort(key=driver_version, reverse=True)
-    return sorted(
-        found,
-        key=lambda d: (
-            KINDS.index(kind(d)),
-            embedded.is_embedded(d),
-            drivers.index(driver_name(d)),
-        ),
-    )
+    return sorted(found, key=lambda d: (KINDS.index(kind(d)), drivers.index(driver_name(d))))
 
 
 def select(wanted: DeviceLike = None) -> cl.Device:

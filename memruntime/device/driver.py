@@ -4,23 +4,18 @@
 them as `driver.name(...)`, so that a test can make any of them fail.
 """
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import sys
 from collections.abc import Callable
 from math import gcd
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import pyopencl as cl
 
 from memruntime.errors import DeviceError, Error, OutOfMemoryError
 from memruntime.host.workers import sheltered
 from memruntime.layout.strides import dense_strides
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 _cl: Any = cl._cl
 
@@ -82,7 +77,7 @@ def translate(error: cl.Error, allocating: bool = False) -> Error:
     return DeviceError(f"the OpenCL driver failed: {error}")
 
 
-def translated(function: Callable[P, T]) -> Callable[P, T]:
+def translated[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """For the few driver calls that are no commands: set-up, queries and waits."""
 
     @functools.wraps(function)
@@ -160,6 +155,6 @@ def device_uint(device: cl.Device, query: int) -> int:
         status = library.clGetDeviceInfo(
             ctypes.c_void_p(device.int_ptr), query, ctypes.c_size_t(4), ctypes.byref(value), None
         )
-    except (OSError, AttributeError):
+    except OSError, AttributeError:
         return 0
     return value.value if status == 0 else 0

@@ -1,7 +1,5 @@
 """The image format that stands behind each texture dtype and channel count."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 

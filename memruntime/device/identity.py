@@ -1,7 +1,5 @@
 """What a device is, and what it is called."""
 
-from __future__ import annotations
-
 import re
 
 import pyopencl as cl

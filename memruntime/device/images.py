@@ -3,8 +3,6 @@
 The library sees every image as a stack of rows, plane after plane. Only `boxes` knows of depth.
 """
 
-from __future__ import annotations
-
 from math import prod
 from operator import le
 from typing import Any, NamedTuple
@@ -138,7 +136,7 @@ class ImageShapes:
             raise
 
     def _holds(self, scope: str, extent: tuple[int, ...]) -> bool:
-        return all(map(le, extent, self._limits[_kind(scope)]))
+        return all(map(le, extent, self._limits[_kind(scope)], strict=False))
 
     def _too_large(self, form: Form, extent: tuple[int, ...]) -> Error:
         limit = self._limits[_kind(form.scope)]

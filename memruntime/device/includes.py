@@ -1,7 +1,5 @@
 """Every file that a build could read. Drivers do not say, so all that might be meant are taken."""
 
-from __future__ import annotations
-
 import os
 import re
 import shlex

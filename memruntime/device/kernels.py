@@ -1,7 +1,5 @@
 """Kernel objects, and the library's own `.cl` files."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Getting slabs from the driver."""
 
-from __future__ import annotations
-
 import ctypes
 import mmap
 import sys

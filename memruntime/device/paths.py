@@ -1,7 +1,5 @@
 """Which way each kind of transfer goes on a device, and the switches that force another."""
 
-from __future__ import annotations
-
 import dataclasses
 import os
 from collections.abc import Callable
@@ -170,7 +168,7 @@ def _parse(text: str) -> dict[str, int]:
         if item in _PRESETS:
             changes.update(_parse(_PRESETS[item]))
         elif name in kinds and value.isdecimal():
-            changes[name] = bool(int(value)) if kinds[name] == "bool" else int(value)
+            changes[name] = bool(int(value)) if kinds[name] is bool else int(value)
         else:
             raise ArgumentError(
                 f"unknown path setting {item!r}; use {', '.join(_PRESETS)}, "
@@ -184,5 +182,5 @@ def _has_fine_svm(device: cl.Device) -> bool:
         return False
     try:
         return bool(device.svm_capabilities & _FINE_GRAIN_BUFFER)
-    except (cl.Error, AttributeError):  # a device of OpenCL 1.2
+    except cl.Error, AttributeError:  # a device of OpenCL 1.2
         return False

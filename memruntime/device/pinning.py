@@ -1,7 +1,5 @@
 """Page-locking host memory. OpenCL has no call for it, and each vendor honours another idiom."""
 
-from __future__ import annotations
-
 import contextlib
 from typing import Any
 

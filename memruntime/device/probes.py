@@ -4,8 +4,6 @@ Each works in the first part of a much larger allocation and compares all of it,
 lands in the wrong place is seen, and harms nothing. No two sub-buffers overlap: NVIDIA crashes then.
 """
 
-from __future__ import annotations
-
 import itertools
 import random
 from collections.abc import Iterator

@@ -3,8 +3,6 @@
 `clEnqueueSVMFree` is meant for this, but PoCL 3.0 reads its list of pointers after the call returns.
 """
 
-from __future__ import annotations
-
 import contextlib
 import time
 from collections import Counter, deque

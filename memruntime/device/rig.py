@@ -1,7 +1,5 @@
 """Where probes run: a queue of their own, and their kernels. Also whether any kernel runs at all."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import shutil
@@ -13,7 +11,7 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from memruntime.device import driver, embedded, verdicts
+from memruntime.device import driver, verdicts
 from memruntime.device.caches import avoid_unwritable_caches
 from memruntime.device.identity import driver_version, is_cpu, is_pocl
 from memruntime.errors import BuildError
@@ -31,7 +29,6 @@ class Rig:
 
     def __init__(self, device: cl.Device, context: cl.Context | None = None) -> None:
         avoid_unwritable_caches()
-        embedded.name_the_processor(device)
         self.device = device
         self._context = context
         self._programs: dict[str, Any] = {}
@@ -51,7 +48,7 @@ class Rig:
             return verdicts.remembered(
                 self.device, name, lambda: probe(self, *arguments), version=_VERSION
             )
-        except (cl.Error, BuildError):
+        except cl.Error, BuildError:
             return False
 
     def buffer(self, data: Array) -> cl.Buffer:

@@ -3,8 +3,6 @@
 Blocks move, so ask for a handle just before the driver call that takes it, after any allocation.
 """
 
-from __future__ import annotations
-
 import weakref
 from typing import Any, Protocol
 

@@ -4,8 +4,6 @@
 has to be built, so it is used once enough has been copied the slow way to have paid for that.
 """
 
-from __future__ import annotations
-
 import mmap
 import struct
 from typing import Any

@@ -5,8 +5,6 @@
 - PoCL 7 aborts if its own thread makes the last release of one, so the host always does.
 """
 
-from __future__ import annotations
-
 import contextlib
 import weakref
 from bisect import bisect_left, insort

@@ -4,8 +4,6 @@ Each verdict is a file of its own that states the whole question, and is replace
 processes need no lock, and a file that is missing, damaged or out of date only costs a probe.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import threading
@@ -56,7 +54,7 @@ def _question(device: cl.Device, name: str, version: object) -> bytes:
 def _file(question: bytes) -> Path | None:
     try:
         folder = cache_folder()
-    except (OSError, RuntimeError):  # a user with no home
+    except OSError, RuntimeError:  # a user with no home
         return None
     return folder / f"{zlib.crc32(question):08x}.verdict" if folder.is_absolute() else None
 

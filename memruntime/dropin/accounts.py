@@ -4,8 +4,6 @@ Each count changes in one statement that makes no call, so neither a thread nor 
 come between its read and its write.
 """
 
-from __future__ import annotations
-
 import gc
 import weakref
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Where pyopencl's calls turn to the pool and to the fast transfers."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable
 from functools import partial

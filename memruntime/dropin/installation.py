@@ -1,7 +1,5 @@
 """`install()`, and what it knows of the program's devices, contexts and queues."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import gc
@@ -15,7 +13,6 @@ from typing import Any
 import pyopencl as cl
 
 from memruntime.allocators.stats import Stats
-from memruntime.device import embedded
 from memruntime.device.caches import avoid_unwritable_caches
 from memruntime.dropin import hooks, transfers, watching
 from memruntime.dropin.accounts import Account, Charge, retry_with_room
@@ -166,8 +163,6 @@ class _Installed(watching.Observer):
         """Not at `install()`: a program may fork before it starts OpenCL."""
         if self._follows():
             forking.starting_opencl()
-            for device in context.devices:
-                embedded.name_the_processor(device)
 
     def user_event_made(self, context: Any) -> None:
         if pool := self.pool(context):

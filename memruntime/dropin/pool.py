@@ -5,8 +5,6 @@ can see a buffer's size, flags and parent. Nothing here takes a lock or waits: a
 any doubt goes back to the driver, which is what pyopencl would have done with it.
 """
 
-from __future__ import annotations
-
 import contextlib
 import sys
 from collections import OrderedDict, deque

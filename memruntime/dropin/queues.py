@@ -8,8 +8,6 @@ A kernel can take a buffer on any queue without our seeing it, so every queue is
   work which waits for the program itself, so the first user event ends `ordered` for good.
 """
 
-from __future__ import annotations
-
 import sys
 import threading
 import weakref
@@ -57,7 +55,7 @@ class Queue:
         if not is_finalizing() and not forking.inherited():
             try:  # noqa: SIM105 - `suppress` takes as long as making a queue
                 self._queues.retire(self)
-            except (cl.Error, AttributeError):
+            except cl.Error, AttributeError:
                 pass
 
 

@@ -1,7 +1,5 @@
 """The host memory behind large results, of which only a little is kept once they are dropped."""
 
-from __future__ import annotations
-
 import mmap
 import weakref
 from collections import deque

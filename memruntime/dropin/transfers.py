@@ -4,8 +4,6 @@ pyopencl itself moves the first and the last few bytes. So it is pyopencl that c
 waits for what comes before it, and makes the event.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import threading
@@ -78,7 +76,7 @@ class Link:
     def open(context: cl.Context, device: cl.Device) -> Link | None:
         try:
             made: Link = as_ours(Link, context, device)
-        except (cl.Error, DeviceError, OutOfMemoryError, StateError):
+        except cl.Error, DeviceError, OutOfMemoryError, StateError:
             return None
         return made
 
@@ -248,7 +246,7 @@ def fills_exactly(host: Any, format: Any, shape: Any, pitches: Any) -> bool:
         return False
     try:
         row_bytes = region[0] * format.itemsize
-    except (cl.Error, AttributeError):
+    except cl.Error, AttributeError:
         return False
     dense = _is_dense(pitches, row_bytes, region[1] * (len(shape) == 3))
     return dense and bool(host.nbytes == row_bytes * region[1] * region[2])
@@ -276,7 +274,7 @@ def bytes_of(host: Any, inward: bool) -> Array | None:
             return np.frombuffer(view, BYTE)
         # Its base stays the array, by which pinned memory is known.
         return np.ndarray(view.nbytes, BYTE, host if view.c_contiguous else host.T)
-    except (TypeError, ValueError, BufferError, AttributeError):
+    except TypeError, ValueError, BufferError, AttributeError:
         return None
 
 

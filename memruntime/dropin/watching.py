@@ -12,8 +12,6 @@
 What memruntime allocates and moves for itself is left out, since its allocators count that.
 """
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -135,9 +133,7 @@ def announce(
     flags: int = 0,
     told: Iterable[Observer] = _observers,
 ) -> None:
-    life = []
-    for observer in told:  # a comprehension is a call of its own before Python 3.12
-        life.append(observer.created(kind, nbytes, context, pool))
+    life = [observer.created(kind, nbytes, context, pool) for observer in told]
     made.memruntime_life = life  # pyopencl's objects take no weak reference
     if _movers and flags & _COPY_HOST_PTR:
         for observer in _movers:

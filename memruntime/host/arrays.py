@@ -1,7 +1,5 @@
 """Whatever the caller has on the host, as a NumPy array."""
 
-from __future__ import annotations
-
 import sys
 from typing import Any
 

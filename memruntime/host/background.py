@@ -5,8 +5,6 @@ waited for a Python thread could hang the process. And whoever needs them done c
 does not matter if the threads are held up.
 """
 
-from __future__ import annotations
-
 import functools
 import threading
 from collections.abc import Callable, Iterator

@@ -4,8 +4,6 @@ Threads that wake together take the GIL in turn, each with cold caches, and lose
 at every turn. So a helper needs it only to begin and to end, and all else is left to the caller.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from itertools import starmap
 from operator import length_hint, setitem

@@ -1,7 +1,5 @@
 """Where the library keeps files of its own."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import stat

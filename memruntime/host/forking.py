@@ -1,7 +1,5 @@
 """OpenCL does not survive a fork: in the child its threads are gone, and a command waits for ever."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 import weakref

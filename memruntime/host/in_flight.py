@@ -1,7 +1,5 @@
 """The host arrays that transfers are still reading or writing, for all managers of the process."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol

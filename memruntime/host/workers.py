@@ -1,7 +1,5 @@
 """The library's own threads, and work that they share with the caller."""
 
-from __future__ import annotations
-
 import _imp
 import _thread
 import atexit

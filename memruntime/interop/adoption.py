@@ -1,7 +1,5 @@
 """Ways in from raw memory: the caller's own pyopencl arrays, buffers and images, with no copy."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import pyopencl as cl

@@ -4,8 +4,6 @@ An array names a queue, but each operation can be given another, of which its op
 So the calls that arrays are built on are watched too. Like `hooks`, this begins with the first loan.
 """
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Ways out to the driver's objects. Each keeps its memory alive, and its Storage in step with it."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Iterator

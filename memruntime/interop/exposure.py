@@ -1,7 +1,5 @@
 """Keeping a Storage in step with memory that outside code can write at any time."""
 
-from __future__ import annotations
-
 import weakref
 from functools import partial
 from typing import Any

@@ -3,8 +3,6 @@
 It is put in place when the first buffer is handed out, and not at import.
 """
 
-from __future__ import annotations
-
 import functools
 import weakref
 from typing import Any

@@ -1,7 +1,5 @@
 """Ways out to host arrays: `map` and DLPack. On a shared-memory device they are the memory itself."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 from collections.abc import Iterator

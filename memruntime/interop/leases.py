@@ -1,7 +1,5 @@
 """What keeps memory alive, and in its place, under a handle that was given to other code."""
 
-from __future__ import annotations
-
 import contextlib
 import sys
 import weakref

@@ -1,7 +1,5 @@
 """Changes to pyopencl's classes and modules that can be undone, in any order."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import sys

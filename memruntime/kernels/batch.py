@@ -1,7 +1,5 @@
 """Tensors of different shapes that lie in one Storage and cross the link together."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, overload
 
@@ -101,7 +99,7 @@ class Batch(Samples, Sequence[Tensor]):
     def __getitem__(self, index: int | slice) -> Tensor | Sequence[Tensor]:
         try:
             return self._samples[index]
-        except (IndexError, TypeError):
+        except IndexError, TypeError:
             raise IndexingError(f"{index!r} is no index into a batch of {len(self)}") from None
 
     def __iter__(self) -> Iterator[Tensor]:
@@ -186,7 +184,7 @@ def checked_samples(wanted: Sequence[Layout], sources: Iterable[Any]) -> list[An
     given = list(sources)
     if len(given) != len(wanted):
         raise ArgumentError(f"this batch has {len(wanted)} samples; pass as many, not {len(given)}")
-    return list(map(checked_source, wanted, given))
+    return list(map(checked_source, wanted, given, strict=True))
 
 
 def send(whole: View, placed: Sequence[Layout], sources: list[Any]) -> None:

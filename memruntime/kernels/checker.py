@@ -1,11 +1,10 @@
 """Telling the author of a kernel class what is wrong with it."""
 
-from __future__ import annotations
-
 import inspect
 from itertools import zip_longest
 
 from memruntime.errors import ArgumentTypeError
+from memruntime.introspection import signature_of
 
 _LEADING = {"setup": ("context", "inputs"), "run": ("context", "outputs", "inputs")}
 _RESERVED = ("out",)
@@ -30,7 +29,7 @@ def _arguments(kind: type, name: str, faults: list[str]) -> list[inspect.Paramet
     if not callable(method) or getattr(method, "__isabstractmethod__", False):
         faults.append(f"it has no {name} method, so define {form}")
         return []
-    parameters = list(inspect.signature(method).parameters.values())
+    parameters = list(signature_of(method).parameters.values())
     if inspect.isfunction(inspect.getattr_static(kind, name)):
         parameters = parameters[1:]
     first = [p.name for p in parameters[: len(leading)] if p.kind <= p.POSITIONAL_OR_KEYWORD]

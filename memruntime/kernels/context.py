@@ -1,7 +1,5 @@
 """What a kernel's `setup` and `run` get from the runtime: compiled source, and their scratch."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -53,7 +51,7 @@ class KernelContext:
         )
         try:
             program: Program = programs[key]
-        except (KeyError, TypeError):
+        except KeyError, TypeError:
             program = self.manager.compile(
                 source, options, larger_images=larger_images, any_alignment=any_alignment
             )

@@ -4,8 +4,6 @@ It is kept where `setup` and `run` need not run again, and all the commands are 
 tensors. It is keyed by forms, so a fresh view finds it as a held one does.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -45,7 +43,7 @@ def key_of(kernel: Any, inputs: list[Any], args: Any, kwargs: dict[str, Any]) ->
             key.append(constant_key(args))
         for name, value in kwargs.items():
             key += name, constant_key(value)
-    except (TypeError, AttributeError, IndexError):
+    except TypeError, AttributeError, IndexError:
         return None
     return tuple(key)
 

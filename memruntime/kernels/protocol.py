@@ -1,8 +1,5 @@
 """Kernels that declare their memory in `setup`, and get it ready-made in `run`."""
 
-from __future__ import annotations
-
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from operator import is_
@@ -12,6 +9,7 @@ from memruntime.allocator import Allocator
 from memruntime.capture.keys import is_array
 from memruntime.capture.nests import contents
 from memruntime.errors import ArgumentError, ArgumentTypeError, DTypeError, Error
+from memruntime.introspection import signature_of
 from memruntime.kernels import direct, purity
 from memruntime.kernels.batch import Batch, Operand, Spec, allocate, layouts
 from memruntime.kernels.checker import check_kernel
@@ -123,7 +121,7 @@ def run_checked(
 ) -> None:
     given = outputs[:]
     returned: Any = kernel.run(context, given, inputs[:], *args, **kwargs)
-    if returned is None and all(map(is_, given, outputs)):
+    if returned is None and all(map(is_, given, outputs, strict=False)):
         return
     for each in contents([given[: len(outputs)], returned]):
         is_data = isinstance(each, Tensor | Batch) or is_array(each) or hasattr(each, "base_data")
@@ -188,7 +186,7 @@ def _implied_by(
         if getattr(found, name) != getattr(wanted, name)
         and name not in named
         and named.get("scope", found.scope) == found.scope
-        and name in list(inspect.signature(kernel.setup).parameters)[2 + positional :]
+        and name in list(signature_of(kernel.setup).parameters)[2 + positional :]
     }
 
 
@@ -231,7 +229,7 @@ def requirements_of(
     except Error:
         raise
     except TypeError:
-        signature = inspect.signature(kernel.setup)
+        signature = signature_of(kernel.setup)
         try:
             signature.bind(context, inputs, *args, **kwargs)
         except TypeError as error:

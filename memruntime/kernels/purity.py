@@ -5,8 +5,6 @@ plainly reads nothing else but constants. Whatever is not plain counts against i
 that Python runs each time. The constants are looked at again before each replay.
 """
 
-from __future__ import annotations
-
 import builtins
 import dis
 import inspect
@@ -68,7 +66,7 @@ def hold(guards: Guards, kernel: Any) -> bool:
             now = get(kernel)
             if now is not value and not _equal_constants(now, value):
                 return False
-    except (AttributeError, KeyError):
+    except AttributeError, KeyError:
         return False
     return True
 

@@ -3,8 +3,6 @@
 A view that can have no such handle gets a dense stand-in, which is copied back if it is written.
 """
 
-from __future__ import annotations
-
 import contextlib
 import struct
 from collections.abc import Callable, Sequence

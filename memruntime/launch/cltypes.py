@@ -1,7 +1,5 @@
 """What an OpenCL C type name stands for. Where the text does not plainly say, the compiler is asked."""
 
-from __future__ import annotations
-
 import re
 import struct
 from typing import NamedTuple

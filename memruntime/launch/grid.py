@@ -4,8 +4,6 @@ PoCL compiles a kernel again for each work-group size, and left to itself picks 
 every shape. So groups come from a short list, and a width that none divides is launched in two parts.
 """
 
-from __future__ import annotations
-
 import functools
 from math import prod
 from typing import Any

@@ -1,7 +1,5 @@
 """Refusing a launch in which a copy would undo what the kernel writes through a raw handle."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """Checking a call of one of the caller's kernels, and lowering it to a command."""
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Callable, Container
 from itertools import compress
@@ -105,7 +103,7 @@ class Launcher:
                 continue
             try:
                 numbers += index, pack(args[index])
-            except (struct.error, OverflowError, TypeError):
+            except struct.error, OverflowError, TypeError:
                 numbers += index, self._parameters[index].pack(args[index])
         for parameter in self._raw:
             self._is_operand(parameter, args[parameter.index], grids)

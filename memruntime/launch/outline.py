@@ -1,7 +1,5 @@
 """OpenCL source cut into tokens, directives and functions, in one pass and with no preprocessing."""
 
-from __future__ import annotations
-
 import re
 from typing import NamedTuple
 

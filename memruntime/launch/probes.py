@@ -1,7 +1,5 @@
 """Asking the compiler about a program, by building it again with a kernel that tells the answer."""
 
-from __future__ import annotations
-
 import re
 import tempfile
 from collections.abc import Sequence

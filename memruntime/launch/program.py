@@ -1,7 +1,5 @@
 """The caller's compiled OpenCL source."""
 
-from __future__ import annotations
-
 import functools
 import os
 import weakref

@@ -3,8 +3,6 @@
 Its parameters are the kernel's own, and then a count of items for each pointer.
 """
 
-from __future__ import annotations
-
 import re
 from typing import Any
 
@@ -47,7 +45,7 @@ def shifted_kernels(
     edited = _edited(prober.source, name, extra, steps)
     candidates = [(edited, name)] if edited else []
     if not text.may_declare_locals(name):  # OpenCL does not say what those mean in a called kernel
-        declared = ", ".join(map(_declaration, parameters, declarations))
+        declared = ", ".join(map(_declaration, parameters, declarations, strict=True))
         passed = ", ".join(
             f"{_SHIFT}_{each.index}" + f" + {_SHIFT}{each.index}" * (each.kind == POINTER)
             for each in parameters
@@ -86,7 +84,7 @@ def _has_variables(program: Any, prober: Prober) -> bool:
         nbytes = prober.device.max_global_variable_size and program.get_build_info(
             prober.device, cl.program_build_info.GLOBAL_VARIABLE_TOTAL_SIZE
         )
-    except (cl.Error, AttributeError):  # OpenCL 1.2 has none
+    except cl.Error, AttributeError:  # OpenCL 1.2 has none
         return False
     # Intel counts constants too, which is all that there can be before OpenCL C 2.0.
     return bool(nbytes) and prober.numbers(["__OPENCL_C_VERSION__ < 200"], "") != [1]

@@ -1,7 +1,5 @@
 """A kernel's parameters, and what may be passed for each."""
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Sequence
 from typing import Any

@@ -4,8 +4,6 @@ Where the text is not plain, each answer errs to its harmless side: a launch is 
 not refused, and a type is left to the compiler.
 """
 
-from __future__ import annotations
-
 import functools
 import re
 from bisect import bisect_right

@@ -5,8 +5,6 @@ what it is, through any nesting, array, vector or attribute. Fields that have th
 matched by name, and others by order. Of a union, only the first member shows.
 """
 
-from __future__ import annotations
-
 import functools
 import re
 from bisect import bisect_left

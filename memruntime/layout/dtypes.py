@@ -1,7 +1,5 @@
 """Which dtypes a tensor can hold."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

@@ -4,8 +4,6 @@ Equal layouts share one, however they were derived. So whatever is worked out fo
 cached by its identity, and a fresh view costs no more than a held one.
 """
 
-from __future__ import annotations
-
 import functools
 import weakref
 from math import prod

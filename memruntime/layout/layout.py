@@ -1,7 +1,5 @@
 """Where a view's elements lie in a Storage. A layout is a value: it needs no device."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 
@@ -223,7 +221,7 @@ def layout_of(
     try:
         if type(sum(shape, offset) if type(shape) is tuple else shape + offset) is int:
             return _cached_layout(shape, dtype, scope, offset, normalized)
-    except (TypeError, OverflowError):
+    except TypeError, OverflowError:
         pass
     return _checked_layout(shape, dtype, scope, offset, normalized)
 

@@ -1,7 +1,5 @@
 """Whether views share bytes, and how to cut them into parts that can be handled one at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from itertools import accumulate
 from typing import Any

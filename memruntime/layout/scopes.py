@@ -1,7 +1,5 @@
 """How each texture scope folds a shape into an image."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from math import prod
 from typing import NamedTuple

@@ -1,10 +1,8 @@
 """Things that each cover a range of bytes, found by overlap without a look at all of them."""
 
-from __future__ import annotations
-
 from bisect import bisect_left, insort
 from operator import attrgetter
-from typing import Generic, Protocol, TypeVar
+from typing import Protocol
 
 _start = attrgetter("start")
 
@@ -17,10 +15,7 @@ class Span(Protocol):
     def stop(self) -> int: ...
 
 
-S = TypeVar("S", bound=Span)
-
-
-class Spans(Generic[S]):
+class Spans[S: Span]:
     """They are sorted by start, in classes of like length: one long span slows no other search."""
 
     __slots__ = ("classes",)

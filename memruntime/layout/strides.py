@@ -1,7 +1,5 @@
 """NumPy's rules for shapes and strides, on plain tuples."""
 
-from __future__ import annotations
-
 import operator
 import sys
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Totals by the user's line, each with the library calls below it."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """From a snapshot to the findings of `memruntime stats`, as data that JSON can hold."""
 
-from __future__ import annotations
-
 import dataclasses
 from typing import Any
 

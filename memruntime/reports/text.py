@@ -1,7 +1,5 @@
 """A report as plain text, which is the same in a terminal, a file and a notebook."""
 
-from __future__ import annotations
-
 import contextlib
 import html
 import os

@@ -1,7 +1,5 @@
 """A run in Chrome's trace format, which Perfetto opens: two processes for each report."""
 
-from __future__ import annotations
-
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """The device's side of a pool: its slabs, the moves between them, and when they are really gone."""
 
-from __future__ import annotations
-
 import time
 from collections import Counter
 from collections.abc import Hashable

@@ -1,7 +1,5 @@
 """What every operation lowers to: an action, over views that each have an intent."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 

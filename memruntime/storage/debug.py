@@ -1,7 +1,5 @@
 """Debug mode: poison in new and freed blocks, guard bytes after each, and who allocated what."""
 
-from __future__ import annotations
-
 import inspect
 import sys
 from collections import deque

@@ -1,7 +1,5 @@
 """Finding out whose memory a raw buffer or image is."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import pyopencl as cl

@@ -1,7 +1,5 @@
 """A pool joined to a device: blocks for Storages, and scratch for commands."""
 
-from __future__ import annotations
-
 from functools import partial
 from typing import TYPE_CHECKING, Any
 

@@ -1,7 +1,5 @@
 """Which replicas have the current value of each byte of a Storage."""
 
-from __future__ import annotations
-
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from operator import itemgetter

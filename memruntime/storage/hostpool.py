@@ -3,8 +3,6 @@
 Each array has pages of its own, so one that the caller keeps holds about its own size.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import mmap

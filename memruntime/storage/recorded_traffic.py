@@ -1,7 +1,5 @@
 """While a manager records: the lines that move its bytes."""
 
-from __future__ import annotations
-
 from dataclasses import astuple
 from typing import Any
 

@@ -8,8 +8,6 @@ Every step leaves the books true, so an interrupt or a failure may strike anywhe
 that were being written keep their old value. All of this runs under the manager's lock.
 """
 
-from __future__ import annotations
-
 import weakref
 from collections import deque
 from collections.abc import Callable

@@ -3,15 +3,13 @@
 It refers to them only weakly. With no cycles, dropping the last tensor returns the memory at once.
 """
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import pyopencl as cl
 
@@ -30,8 +28,6 @@ from memruntime.storage.replicas import Replicas
 from memruntime.storage.spill import Spill
 from memruntime.storage.storage import View
 from memruntime.storage.traffic import Traffic
-
-T = TypeVar("T")
 
 _CLOSED = "the manager is closed; download results before close(), or make a new MemoryManager"
 
@@ -151,14 +147,14 @@ class Runtime:
             except RuntimeError:
                 pass
 
-    def perform(self, work: Callable[[], T]) -> T:
+    def perform[T](self, work: Callable[[], T]) -> T:
         """`work()` as a command with no operands: for changes to the books, which no one records."""
         if self.recorders and (recorder := self.recorder()):
             recorder.refuse("using a tensor's memory outside the library, or waiting for it")
         result: T = self.submit(_PERFORM, (), (), work)
         return result
 
-    def unrecorded(self, work: Callable[[], T]) -> T:
+    def unrecorded[T](self, work: Callable[[], T]) -> T:
         """As `perform`, for the library's own needs while a function is being recorded."""
         thread = threading.get_ident()
         recorder = self.recorders.get(thread)
@@ -169,7 +165,7 @@ class Runtime:
             if recorder is not None:
                 self.recorders[thread] = recorder
 
-    def using(self, view: View, write: bool, work: Callable[[Replicas], T]) -> T:
+    def using[T](self, view: View, write: bool, work: Callable[[Replicas], T]) -> T:
         """`work(replicas)` as a command on the view, for one that has to see them."""
 
         def use() -> T:
@@ -189,7 +185,7 @@ class Runtime:
 
         return self.perform(use)
 
-    def at_rest(self, work: Callable[..., T], *arguments: Any) -> T:
+    def at_rest[T](self, work: Callable[..., T], *arguments: Any) -> T:
         """For a command that holds no handle just now, so that blocks may move during `work`."""
         depth = self.depth
         try:
@@ -283,7 +279,7 @@ class Runtime:
                 if not oldest.settle(wait):
                     return
                 self.transfers.remove(oldest)
-            except (IndexError, ValueError):  # another thread did
+            except IndexError, ValueError:  # another thread did
                 continue
             if oldest.failure is not None:
                 self.failed.append(oldest)

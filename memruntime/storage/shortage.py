@@ -1,7 +1,5 @@
 """What happens when memory runs out, on the device or on the host."""
 
-from __future__ import annotations
-
 import contextlib
 import gc
 from collections.abc import Callable

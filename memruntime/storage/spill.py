@@ -1,7 +1,5 @@
 """Sending the Storages that were used least recently to host memory."""
 
-from __future__ import annotations
-
 import weakref
 from collections import OrderedDict
 from typing import Any

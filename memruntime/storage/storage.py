@@ -1,7 +1,5 @@
 """One array of bytes, and a layout over it. The public classes add their methods to these."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from memruntime.errors import ArgumentTypeError, StateError

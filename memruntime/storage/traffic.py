@@ -1,7 +1,5 @@
 """Counting the bytes that a manager moves."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 

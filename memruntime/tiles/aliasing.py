@@ -1,7 +1,5 @@
 """Whether `out` is a source under another name: a view, a second map, or a second opening."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

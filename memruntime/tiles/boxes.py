@@ -1,7 +1,5 @@
 """Rectangular parts of an array."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from math import prod
 from typing import NamedTuple

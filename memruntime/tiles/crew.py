@@ -4,15 +4,11 @@ They meet only at `SimpleQueue`s. Futures and conditions take locks in Python co
 interrupt can leave held.
 """
 
-from __future__ import annotations
-
 import contextvars
 import threading
 from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
-
-from memruntime.locking import locked
 
 Reply = SimpleQueue[Any]
 
@@ -26,15 +22,17 @@ class Crew:
         self.failures: list[BaseException] = []
         self._inboxes: dict[str, SimpleQueue[Any]] = {}
         self._threads: dict[str, threading.Thread] = {}
-        self._busy: list[threading.RLock] = []  # each is held by a thread until it ends
 
     def hire(self, name: str) -> None:
         if name not in self._inboxes:
             inbox = self._inboxes[name] = SimpleQueue()
-            self._busy.append(threading.RLock())
-            arguments = locked, self._busy[-1], self._serve, inbox
-            run = contextvars.copy_context().run
-            thread = threading.Thread(None, run, f"memruntime-tiles-{name}", arguments, daemon=True)
+            thread = threading.Thread(
+                target=self._serve,
+                name=f"memruntime-tiles-{name}",
+                args=(inbox,),
+                daemon=True,
+                context=contextvars.copy_context(),
+            )
             self._threads[name] = thread
             thread.start()
 
@@ -59,8 +57,6 @@ class Crew:
             self._inboxes[name].put(None)
             if thread.is_alive():
                 thread.join()
-        for lock in self._busy:  # before Python 3.13, an interrupted `join` marks a thread as ended
-            locked(lock, bool)
 
     def _serve(self, inbox: SimpleQueue[Any]) -> None:
         while self._do(inbox.get()):

@@ -1,7 +1,5 @@
 """`map_tiles` as a Dask graph: Dask adds each chunk's halo, and a task tiles that chunk."""
 
-from __future__ import annotations
-
 import dataclasses
 import os
 import pickle
@@ -51,7 +49,7 @@ def map_chunks(
     if 0 in shape:
         return da.empty(shape, dtype=dtype, chunks=own_chunks)
     # Dask takes a halo from the next chunk alone.
-    chunks = tuple(map(ensure_minimum_chunksize, recipe.halo, own_chunks))
+    chunks = tuple(map(ensure_minimum_chunksize, recipe.halo, own_chunks, strict=True))
     if has_channels(shape, scope):
         chunks = (*chunks[:-1], shape[-1:])
     depth = {axis: more * (len(chunks[axis]) > 1) for axis, more in enumerate(recipe.halo)}
@@ -140,7 +138,7 @@ class _ChunkTask:
         box = Box(*(tuple(edges[index + side] for edges, index in places) for side in (0, 1)))
         window = box.grown(recipe.halo, tuple(edges[-1] for edges in self.edges))
         start = tuple(each.start for each in box.within(window))
-        region = Box(start, tuple(map(add, start, box.shape)))
+        region = Box(start, tuple(map(add, start, box.shape, strict=True)))
         sources = [Operand(np.asanyarray(part)) for part in parts]
         job = Job(recipe, sources, region, window.start, None, self.dtype, ProgressBar(0, False))
         result: Array = run(job, [manager]).data

@@ -4,8 +4,6 @@ Tensors need no serialiser: Dask sends their pickles with the bytes out of band,
 `default_manager()`.
 """
 
-from __future__ import annotations
-
 from operator import attrgetter
 from typing import Any
 

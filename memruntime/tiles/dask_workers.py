@@ -4,8 +4,6 @@ The workers of a machine sign a roster in a file. The scheduler cannot be asked 
 since a manager may first be needed on the very thread that would carry the question.
 """
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import functools

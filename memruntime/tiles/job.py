@@ -4,8 +4,6 @@ One thread reads and one writes, however many managers there are. So a source ne
 threads, and two blocks that share a chunk of `out` cannot undo each other's part of it.
 """
 
-from __future__ import annotations
-
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence

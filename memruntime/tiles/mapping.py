@@ -1,7 +1,5 @@
 """`map_tiles`: checks its arguments, and runs the work or gives it to Dask."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The arrays that tiles are read from and written to."""
 
-from __future__ import annotations
-
 import contextlib
 import mmap
 import sys

@@ -4,8 +4,6 @@ A discrete GPU uploads the next tile and downloads the last ones while it runs t
 Where the device's memory is the host's, a copy uses the same cores, so they take turns.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections import deque
 from dataclasses import dataclass, field
@@ -79,7 +77,7 @@ class Pipeline:
         self._job.crew.check()
         try:
             self._process()
-        except (MemoryError, cl.MemoryError):
+        except MemoryError, cl.MemoryError:
             if not self._lower_demand():
                 raise
         else:
@@ -99,7 +97,9 @@ class Pipeline:
             if not tile.tensors:
                 self._upload(tile)
         job, tile = self._job, self._uploading[0]
-        result = job.recipe.apply(tile.tensors, tuple(map(add, tile.window.start, job.origin)))
+        result = job.recipe.apply(
+            tile.tensors, tuple(map(add, tile.window.start, job.origin, strict=True))
+        )
         tile.tensors.clear()
         target = job.target(tile.block, tile.box, result.dtype, self._manager)
         self._copy(tile, target, view(result, tile.box.within(tile.window)))

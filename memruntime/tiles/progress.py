@@ -1,7 +1,5 @@
 """A progress bar for long work, where someone is there to see it."""
 
-from __future__ import annotations
-
 import contextlib
 import sys
 import threading

@@ -1,13 +1,11 @@
 """What is done to each tile, checked once."""
 
-from __future__ import annotations
-
-import inspect
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
 from memruntime.errors import ArgumentError, ArgumentTypeError
+from memruntime.introspection import signature_of
 from memruntime.layout.layout import layout_of
 from memruntime.layout.scopes import DEEP_SCOPES, GLOBAL
 from memruntime.layout.strides import Shape, integers
@@ -82,6 +80,6 @@ def _for_each_axis(value: Any, name: str, least: int, shape: Shape) -> Shape:
 
 def _takes_origin(function: Any) -> bool:
     try:
-        return "origin" in inspect.signature(function).parameters
-    except (TypeError, ValueError):  # it has no signature
+        return "origin" in signature_of(function).parameters
+    except TypeError, ValueError:  # it has no signature
         return False

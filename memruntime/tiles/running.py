@@ -1,7 +1,5 @@
 """Runs a job on its managers: the first on the caller's thread, and each other on one of its own."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -6,8 +6,6 @@ to copy well. Small tiles overlap best and stay in a CPU's cache, so past a mode
 only to lower a high cost.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from math import lcm, prod
 
@@ -78,7 +76,8 @@ class Sizer:
         """
         tile, decoded = max(tiles.values(), key=prod), max(a.decoded_bytes for a in self._operands)
         for first in range(len(self._chunks)):  # `out` is last, and gains most from whole chunks
-            block = tuple(map(min, map(max, tile, *self._chunks[first:]), self._shape))
+            widest = map(max, tile, *self._chunks[first:], strict=True)
+            block = tuple(map(min, widest, self._shape, strict=True))
             rooms = [_room(each) for each in tiles if is_cpu(each.device)]
             bounds = [room // _TILES_IN_ROOM for room in rooms if room > decoded]
             if self._bytes(block) <= min([available_memory() // _HOST_SHARE, *bounds]):

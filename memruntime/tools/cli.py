@@ -1,7 +1,5 @@
 """The `memruntime` entry point. Each command is the `command` of a module, loaded when it runs."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 import os

@@ -1,7 +1,5 @@
 """What the commands share: options, tables, progress and JSON."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 import json

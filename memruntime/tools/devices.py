@@ -1,7 +1,5 @@
 """`memruntime devices`: each device, its limits, and the paths that it gets."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterator
 from typing import Any

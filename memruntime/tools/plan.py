@@ -1,7 +1,5 @@
 """`memruntime plan`: offsets in one arena for the blocks of a trace."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Iterator

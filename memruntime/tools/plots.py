@@ -1,7 +1,5 @@
 """Pictures of memory. matplotlib is slow to import, so it is loaded only to draw one."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 import math

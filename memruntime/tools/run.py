@@ -1,7 +1,5 @@
 """`memruntime run`: a pyopencl program, unmodified, under `install()`."""
 
-from __future__ import annotations
-
 import os
 import signal
 import subprocess

@@ -3,8 +3,6 @@
 `stats/child.py` loads this file by its path, before the package may be imported.
 """
 
-from __future__ import annotations
-
 import builtins
 import importlib.machinery
 import importlib.util

@@ -4,8 +4,6 @@ Shapes and dtypes are already checked, and no view is empty. A view of an image 
 rectangle goes through a dense copy of its bounds, where the code for buffers serves it.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any

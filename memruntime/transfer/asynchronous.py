@@ -8,8 +8,6 @@ a faster way: a queue for each direction, which waits only for the last use of t
 memory must be a driver buffer to itself, so it is the whole Storage or else a staging buffer.
 """
 
-from __future__ import annotations
-
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """The smallest rectangle of an image that holds a view of its bytes."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any, NamedTuple
 

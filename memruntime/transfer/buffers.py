@@ -1,7 +1,5 @@
 """Copying between two strided regions of buffers, as one driver copy or one launch."""
 
-from __future__ import annotations
-
 import functools
 import struct
 from math import gcd, prod

@@ -1,7 +1,5 @@
 """`copy`: the rules on what may be copied to what, and the command that each copy lowers to."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The handle of a copy that is under way."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Launching the kernels of images.cl, and finding out for which formats they are bit-exact."""
 
-from __future__ import annotations
-
 import functools
 import struct
 import zlib

@@ -1,7 +1,5 @@
 """Copies between a rectangle of an image and dense bytes, hiding any padding channels."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 from typing import Any

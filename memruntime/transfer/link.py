@@ -4,8 +4,6 @@ Arrays may have any strides, and move in C order. When a call returns, the trans
 are parts of commands, so the lock is held.
 """
 
-from __future__ import annotations
-
 import contextlib
 from functools import partial
 from typing import Any

@@ -4,8 +4,6 @@ NumPy is quick only along long runs of bytes. So data crosses the link as it lie
 rearranges it on the device, unless there is too little of it to pay for a launch.
 """
 
-from __future__ import annotations
-
 import contextlib
 from typing import Any
 

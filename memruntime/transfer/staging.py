@@ -4,8 +4,6 @@ The caller's thread makes every call to the driver. After other work each Python
 microseconds, so what can be is planned only once.
 """
 
-from __future__ import annotations
-
 import functools
 from collections import deque
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """A graph with its memory planned and allocated, ready to run."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 

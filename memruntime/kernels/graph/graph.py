@@ -1,7 +1,5 @@
 """Recording instructions over tensor ids, to compile once and run often."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Hashable, Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """What a graph records. `reads` and `writes` are tensor ids."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass

@@ -3,8 +3,6 @@
 Transfers, and kernels whose Python must run each time, become calls that get the `Run`.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Hashable
 from typing import Any

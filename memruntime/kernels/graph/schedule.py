@@ -1,7 +1,5 @@
 """From instructions over ids to steps over values, each of which is written once."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 

@@ -1,7 +1,5 @@
 """One run's traffic with the host: its inputs, its downloads, and the transfers under way."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 from typing import Any
 

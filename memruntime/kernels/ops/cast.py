@@ -1,7 +1,5 @@
 """Converting numbers to another dtype, with a scale and a bias."""
 
-from __future__ import annotations
-
 import functools
 import struct
 from collections.abc import Sequence

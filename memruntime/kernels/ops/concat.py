@@ -1,7 +1,5 @@
 """Joining tensors along an axis, on the device."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from math import prod
 from typing import Any

@@ -4,8 +4,6 @@ The target is `rows` rows, and each source gives a run of bytes to every row. A 
 slabs as its arguments and a table of the sources by value, so nothing is uploaded or waited for.
 """
 
-from __future__ import annotations
-
 import functools
 import struct
 from collections.abc import Sequence

@@ -4,8 +4,6 @@ Each is `kernel void name(source, target, const Plan plan)`, where a Plan opens 
 A work item takes `RUN` items in a row: many on a CPU, and one on a GPU.
 """
 
-from __future__ import annotations
-
 import contextlib
 import struct
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """To and from (N, ceil(C / 4), H, W, 4), the blocked layout that texture kernels use."""
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Bilinear resizing of photos."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import struct

@@ -1,7 +1,5 @@
 """Rows for getting memory and giving it back."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Callable
@@ -120,7 +118,7 @@ def among_live_blocks(bench: Workbench, load: Load) -> Contest:
     )  # only the warm pool is timed, and a GPU is slow to back so many
 
     def read(live: list[Storage]) -> Array:
-        views = list(map(_stored, live, proofs))
+        views = list(map(_stored, live, proofs, strict=False))
         return np.stack([view.numpy() for view in views])
 
     return Contest(

@@ -1,7 +1,5 @@
 """Rows for replays: a captured chain of launches, and a kernel class that is called directly."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

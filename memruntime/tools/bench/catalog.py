@@ -1,7 +1,5 @@
 """Every row, in the order of the table."""
 
-from __future__ import annotations
-
 import dataclasses
 import re
 from collections.abc import Sequence

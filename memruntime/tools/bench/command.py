@@ -1,7 +1,5 @@
 """`memruntime bench`: every operation timed beside plain pyopencl, and beside the limit."""
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import math

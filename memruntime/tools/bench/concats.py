@@ -1,7 +1,5 @@
 """Rows for `concat`. The first axis of each load counts the inputs."""
 
-from __future__ import annotations
-
 import functools
 from math import prod
 from typing import Any

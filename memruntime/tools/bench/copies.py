@@ -1,7 +1,5 @@
 """Rows for dense copies on the device: the explicit ones, and those that keep views in step."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """Traces run on PyTorch's and CuPy's allocators. Each has a process, as it is chosen at import."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import multiprocessing

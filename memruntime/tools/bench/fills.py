@@ -1,7 +1,5 @@
 """Rows for setting memory to one value."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from memruntime.layout.dtypes import Array

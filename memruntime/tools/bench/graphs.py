@@ -1,7 +1,5 @@
 """Rows for compiled graphs: a chain of kernels between two transfers, and the photo pipeline."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """Rows for running the caller's own kernels."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any

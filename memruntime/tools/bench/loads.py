@@ -1,7 +1,5 @@
 """The arrays that rows work on."""
 
-from __future__ import annotations
-
 import dataclasses
 from dataclasses import dataclass
 from functools import cached_property

@@ -1,7 +1,5 @@
 """Rows for cast, packing, resize and batches, each beside a kernel written for just that case."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from math import prod
 from typing import Any
@@ -113,7 +111,7 @@ def upload_batch(bench: Workbench, load: Load) -> Contest:
     return Contest(
         host.reshape(-1),
         Way(lambda: Batch.from_arrays(bench.manager, arrays), joined),
-        {COPY: Way(lambda: list(map(bench.plain.holding, loads, arrays)), joined)},
+        {COPY: Way(lambda: list(map(bench.plain.holding, loads, arrays, strict=True)), joined)},
         bench.link_limit(load.nbytes, upward=True),
         moved_bytes=load.nbytes,
     )

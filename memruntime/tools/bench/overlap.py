@@ -1,7 +1,5 @@
 """Rows whose time is set by the link: a loop over frames, and a working set that spills."""
 
-from __future__ import annotations
-
 import functools
 import timeit
 from collections.abc import Callable

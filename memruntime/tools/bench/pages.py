@@ -1,7 +1,5 @@
 """Saved results, written into Markdown pages between `<!-- bench:KIND -->` and `<!-- /bench -->`."""
 
-from __future__ import annotations
-
 import functools
 import re
 import statistics

@@ -1,7 +1,5 @@
 """PyTorch and CuPy behind one interface, for the rows that they can join."""
 
-from __future__ import annotations
-
 import functools
 import os
 from collections.abc import Callable

@@ -10,8 +10,6 @@ own, so `peak_bytes()`, read after a run, counts this job alone: on the device a
 with the result and any pinned staging.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -111,7 +109,7 @@ class _Sharpen(mr.Kernel):
 def with_memruntime(queue: cl.CommandQueue, photos: Sequence[Array], side: int = SIDE) -> Pipeline:
     """On a CPU the graph finds that the textures need no images, and resizes them as buffers."""
     manager, graph = mr.MemoryManager(queue=queue), mr.Graph()
-    largest = np.max([photo.shape for photo in photos], axis=0).tolist()
+    largest = tuple(map(max, zip(*(photo.shape for photo in photos), strict=True)))
     for index in range(len(photos)):
         graph.upload(index, largest, np.uint8, "global.texture", normalized=True, or_smaller=True)
         graph.call(mr.resize, index, index, (side, side))

@@ -1,7 +1,5 @@
 """Ordinary pyopencl, as a careful user writes it: a memory pool, and kernels that are reused."""
 
-from __future__ import annotations
-
 import functools
 import warnings
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Results as JSON, as a table for the terminal, and as Markdown."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import itertools

@@ -1,7 +1,5 @@
 """What a row is: one job, and each library's way of doing it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,7 +1,5 @@
 """Runs one row: builds it, times its ways, checks their results and judges its targets."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """The row for what `import memruntime` adds to importing pyopencl."""
 
-from __future__ import annotations
-
 import json
 import subprocess
 import sys

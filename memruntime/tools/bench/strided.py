@@ -1,7 +1,5 @@
 """Rows for copies where one end is a crop, a channel or transposed."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The speeds that rows are held to."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 

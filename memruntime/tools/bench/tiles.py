@@ -1,7 +1,5 @@
 """A host array through a light kernel and back, a tile at a time."""
 
-from __future__ import annotations
-
 from functools import partial
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Interleaved timing. Every sample is a batch of calls that ends with the device idle."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import statistics

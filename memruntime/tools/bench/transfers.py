@@ -1,7 +1,5 @@
 """Rows for dense data on its way between the host and the device."""
 
-from __future__ import annotations
-
 import dataclasses
 import time
 from collections.abc import Callable

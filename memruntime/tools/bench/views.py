@@ -1,7 +1,5 @@
 """Rows for views, and memory shared with other code."""
 
-from __future__ import annotations
-
 import functools
 import pickle
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Rows for the memory that each allocator holds, beside what is live."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import itertools

@@ -1,14 +1,12 @@
 """What the rows share: the libraries, test data and the limits to measure against."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import gc
 import itertools
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -32,10 +30,8 @@ _NOISE_PERIOD = 4_000_037  # prime, so that a misplaced row or chunk never holds
 _NOISE_STEP = 4096  # whole pages, since the speed of a copy depends on where in one it starts
 _NOISE_BYTES = 0x20, 0x60  # every float made of such bytes is normal, and can be doubled
 
-Item = TypeVar("Item")
 
-
-class Series(Generic[Item]):
+class Series[Item]:
     """A new value for each call, whichever way makes it. The latest tells what to expect."""
 
     latest: Item

@@ -1,7 +1,5 @@
 """The caller's arrays, from .npy and .npz files. Nothing is ever unpickled."""
 
-from __future__ import annotations
-
 import tokenize
 import zipfile
 import zlib

@@ -1,7 +1,5 @@
 """The cases of `memruntime roundtrip`: the conformance matrix, or those of the caller's arrays."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import itertools

@@ -1,7 +1,5 @@
 """What `memruntime roundtrip` does to a layout, and how it tells a wrong element."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """`memruntime roundtrip`: does every byte come back, by every way in and out of a device?"""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import os

@@ -1,7 +1,5 @@
 """The checks that run a compiled graph, twice, since a warm run takes another way."""
 
-from __future__ import annotations
-
 import numpy as np
 
 import memruntime as mr

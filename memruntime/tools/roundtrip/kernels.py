@@ -1,7 +1,5 @@
 """Reading and writing views with the kernels of kernels.cl."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The check of textures deep inside a slab, where drivers have mistaken offsets."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from memruntime.layout.dtypes import BYTE

@@ -1,7 +1,5 @@
 """All that a program holds on one device: pyopencl's objects and pools, and our allocators."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import sys

@@ -4,8 +4,6 @@ It imports neither pyopencl nor NumPy before the program does, since a program m
 environment variables that they read. So it imports nothing of memruntime's at the start either.
 """
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import importlib.machinery

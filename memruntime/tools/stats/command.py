@@ -1,7 +1,5 @@
 """`memruntime stats`: where the memory went, in a script, a trace or a snapshot."""
 
-from __future__ import annotations
-
 import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The same trace on the pooled and naive allocators, and on pyopencl's MemoryPool."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable
 from typing import Any

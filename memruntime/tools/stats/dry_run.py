@@ -1,7 +1,5 @@
 """What a plain pyopencl program would hold under `memruntime run`, with no device."""
 
-from __future__ import annotations
-
 from types import SimpleNamespace
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Several reports, or policies, side by side."""
 
-from __future__ import annotations
-
 from memruntime.allocators.stats import format_bytes
 from memruntime.reports.findings import Report
 from memruntime.reports.text import ratio

@@ -1,7 +1,5 @@
 """The picture of `memruntime stats`: bytes over time, and blocks by address."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -63,11 +61,11 @@ def _draw_totals(axes: Axes, history: History) -> None:
     times, _, requested, reserved = coarsened(history.outline(), _MAX_POINTS)
     edges = np.append(times, history.end)
     for label, values, color in (("reserved", reserved, "0.75"), ("live", requested, "0.35")):
-        legend = f"{label}, peak {format_bytes(values.max())}"
+        legend = f"{label}, peak {format_bytes(int(values.max()))}"
         axes.stairs(values, edges, fill=True, fc=color, ec=color, linewidth=1, label=legend)
     if len(moves := history.moves.row):
         ticks = np.unique(edges[np.searchsorted(edges, history.moves.time, "right") - 1])
-        legend = f"{len(moves):,} moves, {format_bytes(history.size[moves].sum())}"
+        legend = f"{len(moves):,} moves, {format_bytes(int(history.size[moves].sum()))}"
         legend = "the latest moves" if history.earlier else legend
         axes.plot(ticks, 0 * ticks, "|", color="tab:red", markersize=12, label=legend)
     scale_to_bytes(axes, 1.2 * reserved.max())

@@ -4,8 +4,6 @@ It gets a process of its own, so that its output, exit, crash or change of folde
 alone. That process saves snapshots in a folder, for this one to read.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import signal

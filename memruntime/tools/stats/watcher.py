@@ -4,8 +4,6 @@ A device that the program used through pyopencl gets one snapshot, of everything
 managers were used, each of their allocators gets its own.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import gc
 import itertools
@@ -24,7 +22,6 @@ from memruntime.allocator import Allocator, observers
 from memruntime.allocators import snapshot
 from memruntime.allocators.ledger import Ledger
 from memruntime.allocators.traces import write_trace
-from memruntime.device import embedded
 from memruntime.device.caches import avoid_unwritable_caches
 from memruntime.device.identity import describe
 from memruntime.dropin import watching
@@ -41,26 +38,15 @@ def start(folder: str, process: int, traces: bool) -> Callable[[], bool]:
     It makes no OpenCL call, so the program may still fork, or choose its drivers.
     """
     avoid_unwritable_caches()
-    patches = Patches()
-    patches.wrap(cl.Context, "__init__", _preparing)
     if os.getpid() != process:  # the child of a fork
         return lambda: False
-    watcher = _Watcher(Path(folder), traces)
+    patches, watcher = Patches(), _Watcher(Path(folder), traces)
     observers.append(watcher.add)
     watching.watch(watcher)
     for pool in (pyopencl.tools.MemoryPool, getattr(pyopencl.tools, "SVMPool", None)):
         for name in ("free_held", "stop_holding") if pool else ():
             patches.wrap(pool, name, watcher.shrinking)
     return watcher.finish
-
-
-def _preparing(inner: Any) -> Any:
-    def init(self: cl.Context, *arguments: Any, **named: Any) -> None:
-        inner(self, *arguments, **named)
-        for device in self.devices:
-            embedded.name_the_processor(device)
-
-    return init
 
 
 class _Watched:
