@@ -1,5 +1,7 @@
 """An allocator hands out Storage from one pool, and reports on it."""
 
+from __future__ import annotations  # some name what is imported late
+
 import dataclasses
 import os
 from collections.abc import Callable

@@ -1,5 +1,7 @@
 """The entry point: one device, one in-order queue, and the allocators on it."""
 
+from __future__ import annotations  # some name what is imported late
+
 import os
 import threading
 import warnings

@@ -1,5 +1,7 @@
 """What users hold: a Storage, and the tensors that are its views."""
 
+from __future__ import annotations  # some name what is imported late
+
 import numbers
 import weakref
 from collections.abc import Iterator

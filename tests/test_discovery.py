@@ -88,7 +88,7 @@ def test_a_failing_compiler_is_reported_and_not_remembered(manager, monkeypatch,
 
 
 def test_pocl_with_no_linker_says_so_even_after_it_has_worked(manager, tmp_path):
-    """Other drivers need no linker."""
+    """PoCL 7.2 and other drivers need no linker."""
     assert rig.kernel_fault(manager.device) is None
     source = """
 import memruntime as mr
@@ -98,7 +98,11 @@ assert (manager.asarray(np.arange(9)).numpy() == np.arange(9)).all()
 print(kernel_fault(manager.device))
 """
     fault = run_script(source, mr.devices().index(manager.device), PATH=tmp_path)
-    links = identity.is_pocl(manager.device) and shutil.which("ld") is not None
+    is_old_pocl = identity.is_pocl(manager.device) and identity.driver_version(manager.device) < (
+        7,
+        2,
+    )
+    links = is_old_pocl and shutil.which("ld") is not None
     assert "binutils" in fault or (fault.strip() == "None" and not links)
 
 

@@ -153,3 +153,11 @@ def test_architecture_page_has_exactly_the_packages():
 def test_changelog_starts_with_this_version():
     version = re.search(r'^version = "(.*)"$', read(ROOT / "pyproject.toml"), re.MULTILINE)[1]
     assert re.search(r"^## (.*)$", read(ROOT / "CHANGELOG.md"), re.MULTILINE)[1] == version
+
+
+def test_every_public_signature_can_be_inspected():
+    """An annotation that names a late import would raise there."""
+    public = [getattr(mr, name) for name in mr.__all__]
+    methods = [m for each in public if isinstance(each, type) for _, m in inspect.getmembers(each)]
+    signatures = [inspect.signature(each) for each in public + methods if inspect.isfunction(each)]
+    assert len(signatures) > 100

@@ -1,5 +1,7 @@
 """Ways out to the driver's objects. Each keeps its memory alive, and its Storage in step with it."""
 
+from __future__ import annotations  # some name what is imported late
+
 import contextlib
 import functools
 from collections.abc import Iterator

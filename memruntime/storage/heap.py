@@ -1,5 +1,7 @@
 """A pool joined to a device: blocks for Storages, and scratch for commands."""
 
+from __future__ import annotations  # some name what is imported late
+
 from functools import partial
 from typing import TYPE_CHECKING, Any
 

@@ -1,5 +1,7 @@
 """Pictures of memory. matplotlib is slow to import, so it is loaded only to draw one."""
 
+from __future__ import annotations  # some name what is imported late
+
 import contextlib
 import io
 import math

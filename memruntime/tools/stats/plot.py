@@ -1,5 +1,7 @@
 """The picture of `memruntime stats`: bytes over time, and blocks by address."""
 
+from __future__ import annotations  # some name what is imported late
+
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
