@@ -853,6 +853,21 @@ def test_and_so_do_its_stand_ins_and_the_parts_of_a_concat(fresh, paths):
     assert state[:2].numpy().tolist() == [2, 0]
 
 
+def test_and_the_images_that_its_buffers_gain(fresh):
+    manager, shape = fresh(paths="gpu", limit="68KiB"), (32, 64, 4)
+    source = "kernel void mark(write_only image2d_t t) { write_imagef(t, (int2)0, (float4)1); }"
+
+    def function():
+        mark = manager.compile(source).mark
+        for rows in 32, 31, 30:  # one at a time, but the arena's Storage would keep all three
+            mark(1, manager.zeros(shape)[:rows].view(scope=TEXTURE))
+
+    function()
+    fast = manager.capture(function)
+    fast()
+    assert fast.arena_bytes == 0
+
+
 @pytest.mark.out_of_bounds
 def test_debug_mode_guards_temporaries(fresh):
     manager = fresh(debug=True)

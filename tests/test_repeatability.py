@@ -514,3 +514,27 @@ def test_graphs_of_two_managers_may_read_each_others_tensors(fresh, shape, how):
     for thread in threads:
         thread.join(60)
     assert done == [False] * 400
+
+
+def test_a_change_to_the_class_or_to_a_helpers_defaults_is_seen(manager):
+    def amount(value=1):
+        return value
+
+    class OfClass(mr.Kernel):
+        value = 1
+
+        def setup(self, context, inputs):
+            return mr.Requirements(inputs[0])
+
+        def run(self, context, outputs, inputs):
+            outputs[0].fill(__class__.value)
+
+    class OfDefault(OfClass):
+        def run(self, context, outputs, inputs):
+            outputs[0].fill(amount())
+
+    tensor, kernels = manager.zeros(1), (OfClass(), OfDefault())
+    for value in 1, 1, 1, 2:
+        if value == 2:
+            OfClass.value, amount.__defaults__ = 2, (2,)
+        assert [kernel(tensor).item() for kernel in kernels] == [value, value]

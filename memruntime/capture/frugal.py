@@ -6,15 +6,27 @@ Each temporary and result gets memory at its first use, and a temporary gives it
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from memruntime.capture.recording import ARGUMENT, TEMPORARY, Source, Step
+from memruntime.capture.planning import image_of
+from memruntime.capture.recording import ARGUMENT, RESULT, TEMPORARY, Source, Step
 from memruntime.layout.layout import placed
 from memruntime.layout.scopes import GLOBAL
 from memruntime.storage.storage import View
 
 
 def most_scratch(steps: list[Step]) -> int:
-    """The bytes of the copies that one step may need of its views."""
-    return max((sum(map(_may_copy, step.command.views)) for step in steps), default=0)
+    """The bytes of the copies that one step may need of its views, and of the images that last."""
+    views = [view for step in steps for view in step.command.views]
+    mirrors = {(view.storage, view.layout) for view in views if _may_mirror(view)}
+    most = max((sum(map(_may_copy, step.command.views)) for step in steps), default=0)
+    return most + sum(layout.nbytes for _, layout in mirrors)
+
+
+def _may_mirror(view: View) -> bool:
+    """Whether it is a texture view of the function's own bytes, on a driver that holds both."""
+    source: Source = view.storage
+    if view.layout.scope == GLOBAL or source.heap.device.paths.shared_images:
+        return False
+    return source.kind in (TEMPORARY, RESULT) and image_of(source) is None
 
 
 def _may_copy(view: View) -> int:

@@ -216,5 +216,6 @@ def _call(step: Step, context: Any) -> None:
     except Error as error:
         raise labelled(error, step.label) from error
     except Exception as error:  # the caller's own keeps its type
-        error.add_note(f"in {step.label}")
+        notes = vars(error).setdefault("__notes__", [])  # `add_note` fails if it is frozen
+        notes.append(f"in {step.label}")
         raise

@@ -159,8 +159,14 @@ class _Reader:
             return
         if vars(function):
             raise _Impure
-        self.guards.append((lambda _: function.__code__, function.__code__))  # reloaders swap it
-        for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
+        defaults, named = function.__defaults__, function.__kwdefaults__
+
+        def code_now(kernel: Any) -> object:  # reloaders swap all three
+            unchanged = function.__defaults__ is defaults and function.__kwdefaults__ is named
+            return unchanged and function.__code__
+
+        self.guards.append((code_now, function.__code__))
+        for default in (*(defaults or ()), *(named or {}).values()):
             self._value(default)
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         cells.pop("__class__", None)
@@ -170,6 +176,8 @@ class _Reader:
                 operation, name, loads = step.opname, step.argval, _loads(code, step)
                 taken = following.argval if following.opname in _TAKING else None
                 if operation in _EFFECTS or (operation == "STORE_DEREF" and name in cells):
+                    raise _Impure
+                if operation == "LOAD_DEREF" and name == "__class__" and before.argval != "super":
                     raise _Impure
                 if operation == "IS_OP" and before.opname not in _CONSTANTS:
                     raise _Impure  # two inputs may be one tensor at the next call

@@ -26,11 +26,13 @@ class _StandardLibrary:
 
     def __init__(self) -> None:
         self._path = sys.path[:]
+        # Named now: with lazy imports, the first use inside `find_spec` would come back to it.
+        self._thread, self._find = threading.get_ident, importlib.machinery.PathFinder.find_spec
         self._hidden: dict[int, set[str]] = {}  # by the thread that is importing for us
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        hidden = name in self._hidden.get(threading.get_ident(), ())
-        return importlib.machinery.PathFinder.find_spec(name, self._path) if hidden else None
+        hidden = name in self._hidden.get(self._thread(), ())
+        return self._find(name, self._path) if hidden else None
 
     @contextlib.contextmanager
     def first(self) -> Iterator[None]:
