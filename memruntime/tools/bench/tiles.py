@@ -52,11 +52,11 @@ ROWS = [
     *family(
         "tiles",
         partial(through_kernel, pinned=False),
-        {vector(64 * MIB): (), vector(2 * GIB): (faster(2.5, DISCRETE_GPU),)},
+        {vector(64 * MIB): (), vector(GIB): (faster(2.5, DISCRETE_GPU),)},
     ),
     *family(
         "tiles/pinned",
         partial(through_kernel, pinned=True),
-        {vector(2 * GIB): (faster(6, DISCRETE_GPU),)},
+        {vector(GIB): (faster(6, DISCRETE_GPU),)},
     ),
 ]
