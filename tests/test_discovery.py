@@ -98,10 +98,8 @@ assert (manager.asarray(np.arange(9)).numpy() == np.arange(9)).all()
 print(kernel_fault(manager.device))
 """
     fault = run_script(source, mr.devices().index(manager.device), PATH=tmp_path)
-    is_old_pocl = identity.is_pocl(manager.device) and identity.driver_version(manager.device) < (
-        7,
-        2,
-    )
+    version = identity.driver_version(manager.device)
+    is_old_pocl = identity.is_pocl(manager.device) and version < (7, 2)
     links = is_old_pocl and shutil.which("ld") is not None
     assert "binutils" in fault or (fault.strip() == "None" and not links)
 

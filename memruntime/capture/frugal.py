@@ -8,23 +8,21 @@ from typing import Any
 
 from memruntime.capture.planning import image_of
 from memruntime.capture.recording import ARGUMENT, RESULT, TEMPORARY, Source, Step
-from memruntime.layout.layout import placed
+from memruntime.layout.layout import Layout, placed
 from memruntime.layout.scopes import GLOBAL
 from memruntime.storage.storage import View
 
 
 def most_scratch(steps: list[Step]) -> int:
     """The bytes of the copies that one step may need of its views, and of the images that last."""
-    views = [view for step in steps for view in step.command.views]
-    mirrors = {(view.storage, view.layout) for view in views if _may_mirror(view)}
+    distinct = {(view.storage, view.layout) for step in steps for view in step.command.views}
     most = max((sum(map(_may_copy, step.command.views)) for step in steps), default=0)
-    return most + sum(layout.nbytes for _, layout in mirrors)
+    return most + sum(layout.nbytes for source, layout in distinct if _may_mirror(source, layout))
 
 
-def _may_mirror(view: View) -> bool:
+def _may_mirror(source: Source, layout: Layout) -> bool:
     """Whether it is a texture view of the function's own bytes, on a driver that holds both."""
-    source: Source = view.storage
-    if view.layout.scope == GLOBAL or source.heap.device.paths.shared_images:
+    if layout.scope == GLOBAL or source.heap.device.paths.shared_images:
         return False
     return source.kind in (TEMPORARY, RESULT) and image_of(source) is None
 
