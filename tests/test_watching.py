@@ -1,6 +1,7 @@
 """Watching a plain pyopencl program."""
 
 import json
+import weakref
 
 import numpy as np
 import pyopencl as cl
@@ -12,7 +13,7 @@ from pyopencl import Buffer, enqueue_copy
 
 import memruntime as mr
 from memruntime.dropin.installation import install  # before any watch, as in `stats --run`
-from memruntime.dropin.watching import Ending, Observer, watch
+from memruntime.dropin.watching import Observer, watch
 
 RW = cl.mem_flags.READ_WRITE
 FLOATS = cl.ImageFormat(cl.channel_order.RGBA, cl.channel_type.FLOAT)
@@ -24,7 +25,8 @@ class Books(Observer):
 
     def created(self, kind, nbytes, context, pool):
         self.live.append((kind, nbytes))
-        return Ending(lambda: self.live.remove((kind, nbytes)))
+        weakref.finalize(life := Observer(), self.live.remove, (kind, nbytes))
+        return life
 
     def moved(self, context, direction, nbytes):
         self.moves.append((direction, nbytes))

@@ -9,6 +9,7 @@ import os
 import re
 import sys
 import sysconfig
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -37,12 +38,24 @@ class Site:
 
 NOWHERE = Site()
 
+Kind = str | Callable[[FrameType], str]  # or what tells it from the stack alone, once for each
+
 _sites: dict[Site, Site] = {}
 # By the hash of a stack. Holding its code objects keeps their ids from being used again.
 _known: dict[int, tuple[Site | None, list[Any]]] = {}
+_floor: FrameType | None = None
 
 
-def current_site(kind: str, skipped: int = 1) -> Site:
+def skip_launcher() -> None:
+    """Where a tool of ours started the program, its frames lie under every stack of this thread."""
+    global _floor
+    frame, _floor = sys._getframe().f_back, None
+    while frame is not None:
+        _floor = (_floor or frame) if frame.f_code.co_filename.startswith(_PACKAGE) else None
+        frame = frame.f_back
+
+
+def current_site(kind: Kind, skipped: int = 1) -> Site:
     """Equal stacks give the same object. A line number is slow to find, so each is found once.
 
     The `skipped` innermost frames are known to be ours.
@@ -50,32 +63,30 @@ def current_site(kind: str, skipped: int = 1) -> Site:
     try:
         start = sys._getframe(skipped + 1)
     except ValueError:  # a finaliser or a thread of ours
-        return _shared(Site(kind=kind))
+        return _shared(Site(kind=kind if isinstance(kind, str) else kind(sys._getframe())))
     frame: Any = start
-    key: list[Any] = [kind]
+    key: Any = kind
     while True:
         for _ in _FRAMES:
-            key.append(id(frame.f_code))
-            key.append(frame.f_lasti)
-            if (frame := frame.f_back) is None:
+            key = key, id(frame.f_code), frame.f_lasti
+            if (frame := frame.f_back) is None or frame is _floor:
+                frame = None
                 break
-        digest = hash(tuple(key))
-        site = (_known.get(digest) or _learn(digest, start, len(key) // 2, kind))[0]
+        key = hash((key, frame is None))  # one stack may end just where another goes on
+        site = (_known.get(key) or _learn(key, start, frame, kind))[0]
         if site is not None:
             return site
-        if frame is None:  # it ends just where another goes on
-            return _learn(0, start, len(key) // 2, kind)[0] or NOWHERE
 
 
-def _learn(digest: int, frame: Any, depth: int, kind: str) -> tuple[Site | None, list[Any]]:
-    frames: list[FrameType] = []
-    for _ in range(depth):
+def _learn(digest: int, start: Any, stop: Any, kind: Kind) -> tuple[Site | None, list[Any]]:
+    frames: list[FrameType] = [start]
+    while (frame := frames[-1].f_back) is not stop and frame is not _floor and frame is not None:
         frames.append(frame)
-        frame = frame.f_back
     ranked = [(*_whose(f.f_code.co_filename, f.f_globals.get("__name__")), f) for f in frames]
-    enough = frame is None or any(rank == _USER for rank, _, _ in ranked)
+    enough = stop is None or any(rank == _USER for rank, _, _ in ranked)
     if len(_known) >= 2 * MAX_SITES:
         _known.clear()
+    kind = kind if isinstance(kind, str) else kind(start)
     found = _site(ranked, kind) if enough else None, [f.f_code for f in frames]
     _known[digest] = found
     return found

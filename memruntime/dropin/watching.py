@@ -86,19 +86,6 @@ def watch(observer: Observer) -> Callable[[], None]:
     return undo
 
 
-class Ending:
-    """For `created` to return: it calls a function when the memory has gone."""
-
-    __slots__ = ("ended",)
-
-    def __init__(self, ended: Callable[[], object]) -> None:
-        self.ended = ended
-
-    def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
-        if not is_finalizing() and (ended := getattr(self, "ended", None)):  # unless interrupted
-            ended()
-
-
 def _is_ours(depth: int = 2, get_frame: Any = sys._getframe) -> bool:
     """Whether memruntime made the call that a wrapper is handling, at `depth` or beyond."""
     try:

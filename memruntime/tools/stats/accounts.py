@@ -2,11 +2,10 @@
 
 import contextlib
 import itertools
-import sys
 from collections import Counter
 from dataclasses import fields
 from functools import partial
-from sys import getrefcount
+from sys import getrefcount, is_finalizing
 from typing import Any
 
 from pyopencl.array import Array
@@ -14,7 +13,7 @@ from pyopencl.array import Array
 from memruntime.allocators.ledger import Ledger, TransferLog
 from memruntime.allocators.recorder import Book, Recorder
 from memruntime.allocators.snapshot import Snapshot, slabs_at
-from memruntime.allocators.stacks import current_site
+from memruntime.allocators.stacks import Kind, current_site
 from memruntime.allocators.stats import Stats
 from memruntime.dropin import watching
 from memruntime.reports.findings import PYOPENCL, parts
@@ -57,11 +56,35 @@ def _references(holder: Holder) -> int:
 _ONLY_OURS = _references(Holder(object(), True))  # as `poll` counts them
 
 
-def _is_for_array(hook: Any) -> bool:
-    """`hook` is the frame that announced a buffer. Under `install()` it is the array's own."""
+def _kind_of_buffer(hook: Any) -> str:
+    """`hook` is the frame that announced it. Under `install()` that is an array's own."""
     if (caller := hook.f_back) is not None and caller.f_code is _ARRAY_INIT:
-        return caller.f_locals["allocator"] is None
-    return hook.f_code is getattr(Array.__init__, "__code__", None)
+        for_array = caller.f_locals["allocator"] is None
+    else:
+        for_array = hook.f_code is getattr(Array.__init__, "__code__", None)
+    return ARRAYS if for_array else _KINDS[watching.BUFFER]
+
+
+_LABELS: dict[str, Kind] = {**_KINDS, watching.BUFFER: _kind_of_buffer}
+
+
+class _Life:
+    """Hung on the program's object, so that the account hears of its end."""
+
+    __slots__ = ("account", "released")
+
+    account: Account
+    released: int
+
+    def __del__(self, is_finalizing: Any = is_finalizing) -> None:
+        try:
+            account = self.account
+        except AttributeError:  # interrupted
+            return
+        if not is_finalizing():
+            account.reserved -= self.released
+            times = account.ledger.dying(id(self))
+            account.ledger.died(times, account.poll() if account.holders else account.reserved)
 
 
 class Account:
@@ -75,33 +98,28 @@ class Account:
         self._traffic: Counter[str] = Counter()
         self._slabs = itertools.count()
         self._first_slabs = itertools.count(_SLABS_APART, _SLABS_APART)
-        self._reserved = self._allocations = self._reused = self._turn = 0
-        self._holders: list[Holder] = []
+        self.reserved = self._allocations = self._reused = self._turn = 0
+        self.holders: list[Holder] = []
         self._their_pools: dict[int, Holder] = {}
 
-    def created(self, kind: str, nbytes: int, pool: Any) -> watching.Ending:
+    def created(self, kind: str, nbytes: int, pool: Any) -> object:
         self.used_directly = True
         self._allocations += 1
         if pool is None:
             size, holder = nbytes, None
-            self._reserved += size
+            self.reserved += size
         else:
             size = pool.alloc_size(pool.bin_number(nbytes))
             holder = self._their_pools.get(id(pool)) or self._meet(pool)
-            before = holder.held
-            self._set(holder, pool.managed_bytes)
-            self._reused += holder.held == before
-        label = (
-            ARRAYS if kind == watching.BUFFER and _is_for_array(sys._getframe(3)) else _KINDS[kind]
-        )
-        block, site, image = object(), current_site(label, 3), kind == watching.IMAGE
-        reserved = self.poll() if self._holders else self._reserved
-        self.ledger.born(block, site, nbytes, size, 0, next(self._slabs), size, image, reserved)
-        return watching.Ending(partial(self._ended, block, 0 if holder else size))
-
-    def _ended(self, block: object, released: int) -> None:
-        self._reserved -= released
-        self.ledger.died(self.ledger.dying(block), self.poll() if self._holders else self._reserved)
+            if (held := pool.managed_bytes) == holder.held:
+                self._reused += 1
+            else:
+                self._set(holder, held)
+        life, site, image = _Life(), current_site(_LABELS[kind], 3), kind == watching.IMAGE
+        life.released, life.account = 0 if holder else size, self
+        reserved = self.poll() if len(self.holders) > (holder is not None) else self.reserved
+        self.ledger.born(id(life), site, nbytes, size, 0, next(self._slabs), size, image, reserved)
+        return life
 
     def moved(self, direction: str, nbytes: int) -> None:
         field = _FIELDS[direction]
@@ -116,7 +134,7 @@ class Account:
 
     def poll(self, everything: bool = False) -> int:
         """The reserved bytes. pyopencl's pools take no weak reference, so each is let go of here."""
-        due = self._holders[:] if everything else self._holders
+        due = self.holders[:] if everything else self.holders
         if len(due) > _POLLED and not everything:
             self._turn = (self._turn + _POLLED) % len(due)
             due = due[self._turn : self._turn + _POLLED]
@@ -133,21 +151,21 @@ class Account:
                 self._set(holder, held)
             if pool is None:
                 with contextlib.suppress(ValueError):  # another thread did
-                    self._holders.remove(holder)
-        return self._reserved
+                    self.holders.remove(holder)
+        return self.reserved
 
     def _meet(self, pool: Any) -> Holder:
         holder = self._their_pools[id(pool)] = Holder(pool, True)
-        self._holders.append(holder)
+        self.holders.append(holder)
         return holder
 
     def _set(self, holder: Holder, held: int) -> None:
-        self._reserved += held - holder.held
+        self.reserved += held - holder.held
         holder.held = held
 
     def join(self, pool: Any, recorder: Recorder) -> Holder:
         """Enter an allocator's blocks here too, until the result's `pool` is set to None."""
-        self._holders.append(holder := Holder(pool, False))
+        self.holders.append(holder := Holder(pool, False))
         book = Book(self.ledger, next(self._first_slabs), partial(self._reserved_with, holder))
         recorder.shared[:] = [book]
         if recorder.transfers is not None:
@@ -157,11 +175,11 @@ class Account:
     def _reserved_with(self, holder: Holder, held: int) -> int:
         if held != holder.held and holder.pool is not None:
             self._set(holder, held)
-        return self.poll() if len(self._holders) > 1 else self._reserved
+        return self.poll() if len(self.holders) > 1 else self.reserved
 
     def let_go(self) -> bool:
         """Whether any memory went with the pools that the program has dropped."""
-        return self._reserved > self.poll(everything=True)
+        return self.reserved > self.poll(everything=True)
 
     def add(self, stats: Stats, traffic: dict[str, int] | None) -> None:
         """The last figures of an allocator that joined. A manager's last one brings its own."""

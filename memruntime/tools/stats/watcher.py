@@ -21,6 +21,7 @@ import memruntime.dropin.installation  # noqa: F401 - its pool must bind `cl.Buf
 from memruntime.allocator import Allocator, observers
 from memruntime.allocators import snapshot
 from memruntime.allocators.ledger import Ledger
+from memruntime.allocators.stacks import skip_launcher
 from memruntime.allocators.traces import write_trace
 from memruntime.device.caches import avoid_unwritable_caches
 from memruntime.device.identity import describe
@@ -30,6 +31,7 @@ from memruntime.interop.patches import Patches
 from memruntime.tools.stats.accounts import Account
 
 _DEVICES = cl.context_info.DEVICES
+_FROM_C = "from_int_ptr"
 
 
 def start(folder: str, process: int, traces: bool) -> Callable[[], bool]:
@@ -43,6 +45,9 @@ def start(folder: str, process: int, traces: bool) -> Callable[[], bool]:
     patches, watcher = Patches(), _Watcher(Path(folder), traces)
     observers.append(watcher.add)
     watching.watch(watcher)
+    skip_launcher()
+    for cls, name in (cl.Context, "__init__"), (cl.Context, _FROM_C), (cl.CommandQueue, _FROM_C):
+        patches.wrap(cls, name, watcher.meeting_context)
     for pool in (pyopencl.tools.MemoryPool, getattr(pyopencl.tools, "SVMPool", None)):
         for name in ("free_held", "stop_holding") if pool else ():
             patches.wrap(pool, name, watcher.shrinking)
@@ -79,11 +84,14 @@ class _Watcher(watching.Observer):
         self._numbers = itertools.count()
         self._watched: dict[int, _Watched] = {}
         self._accounts: dict[tuple[int, ...], Account] = {}  # by the addresses of their devices
+        self._by_context: dict[int, Account] = {}  # by address: the devices are slow to ask for
         self._saved: list[tuple[int, Account]] = []  # the allocators that are in the accounts too
         self._unsaved = False
 
-    def created(self, kind: str, nbytes: int, context: cl.Context, pool: Any) -> watching.Ending:
-        return self._account(context).created(kind, nbytes, pool)
+    def created(self, kind: str, nbytes: int, context: cl.Context, pool: Any) -> object:
+        return (self._by_context.get(context.int_ptr) or self._account(context)).created(
+            kind, nbytes, pool
+        )
 
     def moved(self, context: cl.Context, direction: str, nbytes: int) -> None:
         self._account(context).moved(direction, nbytes)
@@ -102,6 +110,16 @@ class _Watcher(watching.Observer):
 
         return shrink
 
+    def meeting_context(self, inner: Any) -> Any:
+        """A new one may have the address of one that is gone."""
+
+        def meet(*arguments: Any, **named: Any) -> Any:
+            made = inner(*arguments, **named)
+            self._by_context.clear()
+            return made
+
+        return meet
+
     def _account(self, context: Any) -> Account:
         """Memory belongs to a context, so one with several devices has an account of its own."""
         devices = context.get_info(_DEVICES)
@@ -109,7 +127,8 @@ class _Watcher(watching.Observer):
         if key not in self._accounts:
             name = " + ".join(describe(device) for device in devices)
             self._accounts.setdefault(key, Account(name, devices))
-        return self._accounts[key]
+        self._by_context[context.int_ptr] = account = self._accounts[key]
+        return account
 
     def add(self, allocator: Allocator) -> None:
         if os.getpid() != self._process:
