@@ -235,6 +235,64 @@ def test_work_on_the_device_does_not_wait(each_manager, blocked, kind):
     assert_same(transfer.wait().numpy(), np.concatenate([data[:1], data[:-1]])[::-1] + 1)
 
 
+@pytest.mark.parametrize("paths", ["", "eager", "gpu", "gpu,eager", "mobile"])
+@pytest.mark.parametrize("kind", TENSORS)
+def test_a_spilled_tensor_comes_back_without_waiting(fresh, blocked, paths, kind):
+    manager = fresh(paths=paths, limit=16 << 20, spill=True)
+    tensors = [TENSORS[kind](manager) for _ in range(2)]
+    data = noise(tensors[0].shape)
+    out, twice = manager.empty(data.shape, "uint32"), np.empty_like(data)
+
+    def work():
+        mr.copy(out, tensors[0])
+        return [mr.copy_async(twice, out), mr.copy_async(twice, tensors[1])]
+
+    for behind in contextlib.nullcontext(), blocked(manager.queue):  # the first builds kernels
+        tensors[0].copy_from(data), tensors[1].copy_from(~data)
+        manager.empty((16 << 20) - 64, "uint8")
+        assert manager.allocator().stats().spilled_bytes >= 3 * data.nbytes
+        manager.allocator().trim()
+        with behind:
+            transfers = work()
+            dropped = weakref.ref(tensors[0])
+            tensors[0] = TENSORS[kind](manager)
+        assert dropped() is None
+        assert_same(transfers[1].wait(), ~data)
+        assert_same(out.numpy(), data)
+
+
+def test_host_memory_is_not_reused_under_the_upload_that_restores_it(fresh, blocked):
+    nbytes = 1 << 20
+    manager = fresh(limit=2 * nbytes, spill=2 * nbytes)
+    data = random_bits(np.random.default_rng(0), (3, nbytes), "uint8")
+    first = manager.asarray(data[0])
+    manager.empty(2 * nbytes, "uint8")
+    with blocked(manager.queue):
+        kept = first.copy()
+        del first
+    others = [manager.asarray(row) for row in data[1:]]
+    manager.empty(nbytes, "uint8")  # which needs all of the host's share
+    for tensor, row in zip([kept, *others], data, strict=True):
+        assert_same(tensor.numpy(), row)
+    del kept, others, tensor
+    manager.allocator().trim()
+    assert manager.allocator().stats().host_bytes == 0
+
+
+def test_small_transfers_leave_the_queue_only_when_the_caller_is_ahead(fresh, blocked, monkeypatch):
+    manager, queues, write = fresh(paths="gpu"), [], driver.write_buffer
+    data = noise((6, 1 << 18))
+    tensors = [manager.empty_like(row) for row in data]
+    monkeypatch.setattr(
+        driver, "write_buffer", lambda queue, *rest: queues.append(queue) or write(queue, *rest)
+    )
+    with blocked(manager.queue):
+        for tensor, row in zip(tensors, data, strict=True):
+            mr.copy_async(tensor, row)
+    assert [queue == manager.queue for queue in queues] == [True] * 4 + [False] * 2
+    assert_same(np.stack([tensor.numpy() for tensor in tensors]), data)
+
+
 @pytest.mark.parametrize("spare", [0, 1 << 16])
 def test_a_volume_takes_the_fill_that_waits_on_nvidia_only_at_the_limit(fresh, monkeypatch, spare):
     if spare:

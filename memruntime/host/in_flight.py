@@ -92,6 +92,9 @@ def _covers(use: Use, other: Use) -> bool:
 
 
 def _share(first: Array, second: Array) -> bool:
+    """Of two whose addresses overlap."""
+    if first.flags.forc and second.flags.forc:
+        return True
     try:
         solve: Any = np.shares_memory
         return bool(solve(first, second, max_work=_MOST_WORK))

@@ -94,17 +94,18 @@ class Launcher:
                 others += ((parameter, None if isinstance(value, View) else value),)
         if others:
             intents, viewed = self._without(dict(others))
-        if in_flight.writers.classes:  # what is passed by value is read now
-            in_flight.wait_for_values(args)
-        recording = runtime.recorders
         for index, pack in self._scalars:
-            if recording and holds_late(args[index]):
-                others += ((self._parameters[index], args[index]),)
-                continue
+            value = args[index]
+            if type(value) is not int and type(value) is not float:
+                if runtime.recorders and holds_late(value):
+                    others += ((self._parameters[index], value),)
+                    continue
+                if in_flight.writers.classes:  # what is passed by value is read now
+                    in_flight.wait_for_values([value])
             try:
-                numbers += index, pack(args[index])
+                numbers += index, pack(value)
             except struct.error, OverflowError, TypeError:
-                numbers += index, self._parameters[index].pack(args[index])
+                numbers += index, self._parameters[index].pack(value)
         for parameter in self._raw:
             self._is_operand(parameter, args[parameter.index], grids)
             others += ((parameter, args[parameter.index]),)

@@ -78,7 +78,9 @@ class Runtime:
         self.lock = threading.RLock()
         self.budget = Budget(limit, self.lock)
         self.host = HostPool(device, self.lock)
-        self.spill = None if spill is None else Spill(HostPool(device, self.lock, spill))
+        self.spill: Spill | None = None
+        if spill is not None:
+            self.spill = Spill(HostPool(device, self.lock, spill), device.memory.releases)
         self.traffic = Traffic()
         self.transfer_log: Any = None
         if record:

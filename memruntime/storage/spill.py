@@ -5,6 +5,7 @@ from collections import OrderedDict
 from typing import Any
 
 from memruntime.allocators.blocks import Block
+from memruntime.device.releases import Releases
 from memruntime.device.slabs import HostSlab
 from memruntime.errors import OutOfMemoryError
 from memruntime.layout.dtypes import Array
@@ -17,8 +18,9 @@ Ref = weakref.ref[Replicas]
 class Spill:
     """A Storage keeps its host copy when it comes back, so that clean bytes are not copied again."""
 
-    def __init__(self, pool: HostPool) -> None:
+    def __init__(self, pool: HostPool, releases: Releases) -> None:
         self.pool = pool
+        self._releases = releases
         self._resident: OrderedDict[Ref, None] = OrderedDict()  # least recently used first
         self._on_host: dict[Ref, None] = {}
         self._dead: list[Ref] = []
@@ -99,6 +101,7 @@ class Spill:
         try:
             return self.pool.take(nbytes)
         except OutOfMemoryError:
+            self._releases.wait()  # for the uploads from memory that has been freed
             self.drop_spare_copies(in_use)
             return self.pool.take(nbytes)
 

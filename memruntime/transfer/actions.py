@@ -100,11 +100,24 @@ def sync(heap: Heap, target: Any, source: Any, start: int, stop: int) -> None:
     if host is None:
         copy_regions(heap.device, target, span, source, span)
     elif host is source:
-        exchange(heap, target, span, host.slab.host[start:stop], True)
+        _restore(heap, target, span, host.slab.host[start:stop])
         traffic.add_hidden("uploaded_bytes", nbytes)
     else:
         exchange(heap, source, span, host.slab.host[start:stop], False)
         traffic.add_hidden("downloaded_bytes", nbytes)
+
+
+def _restore(heap: Heap, block: Any, span: Layout, data: Array) -> None:
+    """Spilled bytes come back in queue order. Only a download, which waits, changes them."""
+    slab, releases, events = block.slab, heap.device.memory.releases, []
+    releases.collect()
+    try:
+        if slab.image is None:
+            events = link.start(heap.device, block, span.offset, data, True)
+        else:
+            events = images.start_upload(heap, slab, bounds_of(slab, span).rect, data)
+    finally:
+        releases.hold((data, events))  # dropping an event would wait for the queue
 
 
 def _direct_rect(image: Any, layout: Layout, region: Layout) -> Rect | None:

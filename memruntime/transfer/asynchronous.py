@@ -14,7 +14,6 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
 import pyopencl as cl
 
 from memruntime.allocators.blocks import WHOLE, Request
@@ -42,6 +41,7 @@ from memruntime.transfer.rearranging import in_memory_order
 from memruntime.transfer.staging import wait
 
 _MOST_STAGED = 8  # times the most scratch, for all the copies in flight
+_BACKLOG = 4  # transfers in flight, from which the caller is clearly ahead of the device
 _MOST_IN_FLIGHT = 64  # beyond these, nothing more is staged
 
 
@@ -62,15 +62,14 @@ def copy_async(dst: Any, src: Any, *, flat: bool = False) -> Transfer:
     return Transfer(dst, *_between_arrays(array, source))
 
 
-def start(view: View, array: Array, inward: bool, overlap: bool = True) -> list[Stage]:
+def start(view: View, array: Array, inward: bool, overlap: bool | None = None) -> list[Stage]:
     """An upload or a download of checked operands. With no `overlap`, it takes no staging buffer."""
     runtime: Runtime = view.storage.allocator.runtime
     view.storage.check_usable()
     if runtime.recorders and (recorder := runtime.recorder()):
         recorder.refuse("copy_async with a host array")
     replicas = view.storage.replicas
-    spilled = replicas and replicas.host and not (replicas.buffer or replicas.images)
-    if not array.size or (replicas and replicas.may_hold(array)) or (spilled and not inward):
+    if not array.size or (replicas and _needs_no_link(replicas, array, inward)):
         copying.copy(*((view, array) if inward else (array, view)), flat=True)
         return []
     runtime.settle_transfers(wait=False)
@@ -79,11 +78,22 @@ def start(view: View, array: Array, inward: bool, overlap: bool = True) -> list[
         view = View(view.storage, layout)
     crossing = _Crossing(runtime, view, array, inward)
     try:
-        crossing.begin(overlap)
+        crossing.begin(_overlap_pays(runtime, array.nbytes) if overlap is None else overlap)
     except BaseException:  # what was enqueued must not touch the array after this
         crossing.stage.settle(wait=True)
         raise
     return [crossing.stage]
+
+
+def _needs_no_link(replicas: Replicas, array: Array, inward: bool) -> bool:
+    if inward or not replicas.host or replicas.buffer or replicas.images:
+        return replicas.may_hold(array)
+    return not in_flight.conflicts(in_flight.Use(None, array, True))  # spilled
+
+
+def _overlap_pays(runtime: Runtime, nbytes: int) -> bool:
+    """Ordering another queue takes the host longer than a small transfer takes the link."""
+    return 2 * nbytes >= runtime.device.paths.large_bytes or len(runtime.transfers) >= _BACKLOG
 
 
 @contextlib.contextmanager
@@ -286,30 +296,18 @@ def _unstage(stage: Stage, join: Callable[[], None], view: View, staging: View) 
 def _without_waiting(blocks: list[Any], views: Sequence[View], detail: Any, inward: bool) -> None:
     (array, gates, events), block, layout = detail, blocks[0], views[0].layout
     heap = views[0].storage.allocator
-    enqueue = driver.write_buffer if inward else driver.read_buffer
-
-    def move(block: Any, offset: int, data: Array) -> None:
-        buffer, start = block.slab.place(block)
-        data, start, streamer = as_bytes(data), start + offset, heap.device.streamer
-        if data.nbytes >= streamer.from_bytes and streamer.takes(data.nbytes):  # on every core
-            events.extend(streamer.exchange(buffer, start, data, inward, gates))
-        elif block.slab.host is not None and np.may_share_memory(block.slab.host, data):
-            events.append(driver.move_row(heap.device.queue, buffer, data, start, inward, gates))
-        else:
-            events.append(enqueue(heap.device.queue, buffer, data, start, gates, False))
-
     if block.slab.image is None and layout.contiguous:
-        move(block, layout.offset, array)
+        events += link.start(heap.device, block, layout.offset, array, inward, gates)
         return
     with heap.some_scratch(layout.nbytes, array.itemsize) as scratch:
         for key in pieces(array.shape, array.itemsize, scratch.length):
             part = layout[key]
             if inward:
-                move(scratch, 0, array[key])
+                events += link.start(heap.device, scratch, 0, array[key], inward, gates)
                 copy_blocks(heap, block, part, scratch, part.dense())
             else:
                 copy_blocks(heap, scratch, part.dense(), block, part)
-                move(scratch, 0, array[key])
+                events += link.start(heap.device, scratch, 0, array[key], inward, gates)
 
 
 _SEND = Action("start upload", partial(_without_waiting, inward=True), UPLOADS)

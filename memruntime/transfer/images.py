@@ -80,6 +80,24 @@ def with_host(heap: Heap, image: ImageSlab, rect: Rect, data: Array, inward: boo
     _converted_on_host(heap.runtime, image, rect, data, inward)
 
 
+def start_upload(heap: Heap, image: ImageSlab, rect: Rect, data: Array) -> list[cl.Event]:
+    """As `with_host`, but it only enqueues. The events keep `data` alive."""
+    format, events = image.image.format, []
+    if not format.padded:
+        return _start(heap.device, image, rect, data, True)
+    with (
+        contextlib.suppress(OutOfMemoryError),
+        _scratch_band(heap, image.image, rect, False) as band,
+    ):
+        for at, rows in _bands(image.image, rect, heap.device.paths.band_bytes):
+            part = data[at : at + _dense_bytes(image.image, rows)]
+            events += link.start(heap.device, band, 0, part, True)
+            with_buffer(heap, image, rows, band, 0, True)
+        return events
+    _converted_on_host(heap.runtime, image, rect, data, True)
+    return events
+
+
 def between(device: Device, target: ImageSlab, to: Rect, source: ImageSlab, of: Rect) -> bool:
     """Copy in flat order between two images. False if that takes a buffer in between."""
     shape, other = target.image, source.image
@@ -244,19 +262,25 @@ def _as_stored(runtime: Runtime, image: ImageSlab, rect: Rect, data: Array, inwa
         return
 
     def move(at: int, part: Array) -> list[cl.Event]:
-        boxes = shape.boxes(_rows(rect, at // row_bytes, part.nbytes // row_bytes))
-        return [
-            enqueue(
-                queue, image.handle, origin, region, part[done * row_bytes :], 0, 0, None, False
-            )
-            for done, origin, region in boxes
-        ]
+        rows = _rows(rect, at // row_bytes, part.nbytes // row_bytes)
+        return _start(runtime.device, image, rows, part, inward)
 
     plane = shape.extent[1]
     by_planes = (
         not (rect.y % plane or rect.height % plane) and plane * row_bytes <= paths.chunk_bytes
     )
     link.in_parts(runtime, data.reshape(-1, row_bytes * (plane if by_planes else 1)), move, inward)
+
+
+def _start(
+    device: Device, image: ImageSlab, rect: Rect, data: Array, inward: bool
+) -> list[cl.Event]:
+    enqueue = driver.write_image if inward else driver.read_image
+    queue, row_bytes = device.queue, data.nbytes // rect.height
+    return [
+        enqueue(queue, image.handle, origin, region, data[done * row_bytes :], 0, 0, None, False)
+        for done, origin, region in image.image.boxes(rect)
+    ]
 
 
 def _mapped(

@@ -1,7 +1,7 @@
 """Moving bytes between a host array and a dense range of the device, as fast as the link allows.
 
-Arrays may have any strides, and move in C order. When a call returns, the transfer is over. These
-are parts of commands, so the lock is held.
+Arrays may have any strides, and move in C order. When any call but `start` returns, the transfer is
+over. These are parts of commands, so the lock is held.
 """
 
 import contextlib
@@ -12,6 +12,7 @@ import numpy as np
 import pyopencl as cl
 
 from memruntime.device import driver
+from memruntime.device.device import Device
 from memruntime.device.slabs import HostSlab
 from memruntime.host.copies import copy_host
 from memruntime.layout.dtypes import BYTE, Array, as_bytes
@@ -45,6 +46,20 @@ def exchange(runtime: Runtime, block: Any, offset: int, array: Array, inward: bo
         move = partial(_move_part, enqueue, queue, buffer, base)
         in_parts(runtime, as_bytes(array) if contiguous else array, move, inward)
     slab.after = []
+
+
+def start(
+    device: Device, block: Any, offset: int, array: Array, inward: bool, after: Any = None
+) -> list[cl.Event]:
+    """Only enqueue it, behind the events `after`. The array is contiguous."""
+    buffer, base = block.slab.place(block)
+    data, base, streamer = as_bytes(array), base + offset, device.streamer
+    if data.nbytes >= streamer.from_bytes and streamer.takes(data.nbytes):  # on every core
+        return streamer.exchange(buffer, base, data, inward, after)
+    if block.slab.host is not None and np.may_share_memory(block.slab.host, data):
+        return [driver.move_row(device.queue, buffer, data, base, inward, after)]
+    enqueue = driver.write_buffer if inward else driver.read_buffer
+    return [enqueue(device.queue, buffer, data, base, after, False)]
 
 
 def _move_part(
