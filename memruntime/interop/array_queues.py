@@ -12,7 +12,9 @@ import pyopencl as cl
 from memruntime.interop.patches import Patches
 
 _driver: Any = cl._cl
-_NEVER_MEMORY = {int, float, tuple, list, type(None), cl.Kernel, cl.CommandQueue}
+_LEASE = "memruntime_lease"
+_BUFFER, _ARRAY = 1, 2
+_CLASSES_KEPT = 256
 
 
 @functools.cache
@@ -21,13 +23,13 @@ def watch() -> Patches:
 
     array: Any = pyopencl.array.Array
     array.queue, array.base_data = _ObservedQueue(), _ObservedData()
-    patches, observing = Patches(), functools.partial(_observing, array)
-    patches.wrap(cl.Kernel, "__call__", functools.partial(observing, 1))
-    patches.wrap(cl, "enqueue_map_buffer", functools.partial(observing, 0))
+    patches = Patches()
+    patches.wrap(cl.Kernel, "__call__", functools.partial(_observing, 1))
+    patches.wrap(cl, "enqueue_map_buffer", functools.partial(_observing, 0))
     for name in [
         name for name in vars(_driver) if name.startswith("_enqueue") and "buffer" in name
     ]:
-        patches.wrap(_driver, name, functools.partial(observing, 0))
+        patches.wrap(_driver, name, functools.partial(_observing, 0))
     return patches
 
 
@@ -38,18 +40,33 @@ def unwatch() -> None:
         watch.cache_clear()
 
 
-def _observing(array: Any, queue_at: int, inner: Any) -> Any:
-    buffer_type = cl.Buffer
+class _Roles(dict[type, int]):
+    """What an argument of each class is to us."""
+
+    def __missing__(self, kind: type) -> int:
+        import pyopencl.array
+
+        is_array = issubclass(kind, pyopencl.array.Array)
+        if len(self) > _CLASSES_KEPT:
+            self.clear()
+        return self.setdefault(kind, _ARRAY if is_array else _BUFFER * (kind is cl.Buffer))
+
+
+def _observing(queue_at: int, inner: Any) -> Any:
+    roles = _Roles()
 
     def enqueue(*args: Any, **named: Any) -> Any:
-        queue, unused = args[queue_at] if len(args) > queue_at else named.get("queue"), []
+        queue = args[queue_at] if len(args) > queue_at else named.get("queue")
+        unused: tuple[Any, ...] = ()
         for each in (*args, *named.values()) if named else args:
-            if type(each) is not buffer_type:
-                if type(each) in _NEVER_MEMORY or not isinstance(each, array):
+            if role := roles[type(each)]:
+                lease = getattr(each.base_data if role == _ARRAY else each, _LEASE, None)
+                if lease is None:
                     continue
-                each = each.base_data
-            if (lease := _note(each, queue)) and lease.first_use is None:
-                unused.append(lease)
+                if queue is not lease.home_queue:
+                    _use_on(lease, queue)
+                elif lease.first_use is None:
+                    unused += (lease,)
         event = inner(*args, **named)
         if unused and isinstance(event, cl.Event):
             # Not one that holds a host array.
@@ -61,14 +78,9 @@ def _observing(array: Any, queue_at: int, inner: Any) -> Any:
     return enqueue
 
 
-def _note(buffer: Any, queue: Any) -> Any:
-    """The buffer's lease, if it has one and this is its manager's queue."""
-    lease = getattr(buffer, "memruntime_lease", None)
-    if lease is None or queue is lease.storage.allocator.device.public_queue:
-        return lease
+def _use_on(lease: Any, queue: Any) -> None:
     if isinstance(queue, cl.CommandQueue):
         lease.use_on(queue)
-    return None
 
 
 class _ObservedQueue:
@@ -78,11 +90,13 @@ class _ObservedQueue:
         attributes = array.__dict__
         attributes["queue"] = queue
         if "base_data" in attributes:
-            _note(attributes["base_data"], queue)
+            array.base_data = attributes["base_data"]
 
 
 class _ObservedData:
     def __set__(self, array: Any, data: Any) -> None:
         attributes = array.__dict__
         attributes["base_data"] = data
-        _note(data, attributes.get("queue"))
+        lease, queue = getattr(data, _LEASE, None), attributes.get("queue")
+        if lease is not None and queue is not lease.home_queue:
+            _use_on(lease, queue)

@@ -44,6 +44,7 @@ class Lease:
         "exposures",
         "first_use",
         "handle",
+        "home_queue",
         "parent",
         "queues",
         "start",
@@ -54,6 +55,7 @@ class Lease:
 
     def __init__(self, storage: Bytes, block: Any, start: int = 0) -> None:
         self.storage = storage
+        self.home_queue = storage.allocator.device.public_queue
         self.start = start
         self.handle: Any = None  # ours for the same driver object
         self.address = 0  # of that object, once it can be found by it
