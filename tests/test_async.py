@@ -261,6 +261,27 @@ def test_a_spilled_tensor_comes_back_without_waiting(fresh, blocked, paths, kind
         assert_same(out.numpy(), data)
 
 
+@pytest.mark.parametrize("paths", ["", "gpu,eager"])
+@pytest.mark.parametrize("host", HOSTS)
+def test_a_spilled_download_behind_another_stays_on_the_host(fresh, paths, host):
+    nbytes = 1 << 20
+    manager, data = fresh(paths=paths, limit=2 * nbytes, spill=True), noise((3, 512, 512))
+    spilled, *resident = (manager.asarray(plane) for plane in data)
+    out, gate = HOSTS[host](manager, data[2, ::2]), cl.UserEvent(manager.context)
+    opener = threading.Timer(0.2, gate.set_status, [cl.command_execution_status.COMPLETE])
+    cl.enqueue_barrier(manager.queue, wait_for=[gate])
+    opener.start()
+    mr.copy_async(out, resident[0][:256])
+    uploaded = manager.traffic.uploaded_bytes
+    transfer = mr.copy_async(out, spilled[::-2])
+    assert manager.traffic.uploaded_bytes == uploaded
+    spilled.fill(0)
+    manager.empty(2 * nbytes, "uint8")  # which sends those zeros to the host
+    opener.join()
+    assert_same(transfer.wait().astype("uint32"), data[0, ::-2])
+    assert not spilled.numpy().any()
+
+
 def test_host_memory_is_not_reused_under_the_upload_that_restores_it(fresh, blocked):
     nbytes = 1 << 20
     manager = fresh(limit=2 * nbytes, spill=2 * nbytes)

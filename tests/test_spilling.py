@@ -8,6 +8,7 @@ from test_faults import driver_error
 
 import memruntime as mr
 from memruntime.device import driver
+from memruntime.storage import hostpool
 
 pytestmark = pytest.mark.usefixtures("quick_collections")
 
@@ -278,6 +279,18 @@ def test_a_cap_on_the_host(limited, cap):
     for tensor, data in pairs * 2:  # one free place on the host is enough to swap
         tensor[:8] = data[:8] = data[8]
     assert_intact(pairs)
+
+
+def test_an_interrupt_costs_none_of_the_hosts_share(limited, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    manager, data = limited(MIB, spill=MIB), noise((2, MIB))
+    first = manager.asarray(data[0])
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(hostpool.weakref, "finalize", interrupt)
+        manager.empty(MIB, "uint8")
+    assert_intact([(first, data[0]), (manager.asarray(data[1]), data[1])])
 
 
 def test_it_spills_when_the_driver_refuses(fresh, monkeypatch):

@@ -139,6 +139,10 @@ class HostPool:
             p.start <= start and stop <= p.stop for p in self.pinned.overlapping(start, stop)
         )
 
+    def recover_lost(self) -> None:
+        if (pool := self._pool) is not None:
+            locked(self._lock, pool.recover_lost)
+
     def trim(self) -> None:
         self.ring = None
         locked(self._lock, self._trim)

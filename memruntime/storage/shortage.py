@@ -60,6 +60,8 @@ def recover_lost(runtime: Runtime) -> None:
         lent.pop(key, None)
     for heap in list(runtime.heaps.values()):
         heap.pool.recover_lost()
+    for host in runtime.host_pools():
+        host.recover_lost()
 
 
 def host_array(runtime: Runtime, shape: tuple[int, ...], dtype: DType, pooled: bool) -> Array:

@@ -15,6 +15,7 @@ from memruntime.device.device import Device, join_queues
 from memruntime.device.images import Rect
 from memruntime.device.slabs import HostSlab
 from memruntime.errors import OutOfMemoryError
+from memruntime.host import in_flight
 from memruntime.host.arrays import as_raw, assign
 from memruntime.host.copies import copy_host, pieces
 from memruntime.host.limits import compiler_has_room
@@ -103,6 +104,8 @@ def sync(heap: Heap, target: Any, source: Any, start: int, stop: int) -> None:
         _restore(heap, target, span, host.slab.host[start:stop])
         traffic.add_hidden("uploaded_bytes", nbytes)
     else:
+        if in_flight.readers.classes:  # a copy that was to read them while they were spilled
+            in_flight.wait_for(host.slab.host[start:stop], write=True)
         exchange(heap, source, span, host.slab.host[start:stop], False)
         traffic.add_hidden("downloaded_bytes", nbytes)
 

@@ -14,11 +14,13 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pyopencl as cl
 
 from memruntime.allocators.blocks import WHOLE, Request
 from memruntime.device import driver
 from memruntime.device.pinning import pin_pages
+from memruntime.device.slabs import HostSlab
 from memruntime.errors import OutOfMemoryError
 from memruntime.host import arrays, in_flight
 from memruntime.host.arrays import as_source, as_target, span_of
@@ -28,7 +30,7 @@ from memruntime.host.workers import usable_threads
 from memruntime.layout.dtypes import BYTE, Array, as_bytes
 from memruntime.layout.layout import layout_of
 from memruntime.locking import locked
-from memruntime.storage.commands import DOWNLOADS, READ, REPLACE, UPLOADS, Action
+from memruntime.storage.commands import DOWNLOADS, OR_HOST, READ, REPLACE, UPLOADS, Action
 from memruntime.storage.hostpool import Pinned
 from memruntime.storage.replicas import Replicas
 from memruntime.storage.runtime import Runtime
@@ -69,10 +71,14 @@ def start(view: View, array: Array, inward: bool, overlap: bool | None = None) -
     if runtime.recorders and (recorder := runtime.recorder()):
         recorder.refuse("copy_async with a host array")
     replicas = view.storage.replicas
-    if not array.size or (replicas and _needs_no_link(replicas, array, inward)):
+    runtime.settle_transfers(wait=False)
+    spilled = not inward and replicas and replicas.host and not (replicas.buffer or replicas.images)
+    at_once = spilled and not in_flight.conflicts(in_flight.Use(None, array, True))
+    if at_once or not array.size or (replicas and replicas.may_hold(array)):
         copying.copy(*((view, array) if inward else (array, view)), flat=True)
         return []
-    runtime.settle_transfers(wait=False)
+    if spilled and (source := runtime.submit(_FIND, (view,), (READ | OR_HOST,))) is not None:
+        return _between_arrays(array, source, runtime)
     if pair := copying.matched(view, array):
         array, layout = in_memory_order(pair[1], pair[0].layout)
         view = View(view.storage, layout)
@@ -83,12 +89,6 @@ def start(view: View, array: Array, inward: bool, overlap: bool | None = None) -
         crossing.stage.settle(wait=True)
         raise
     return [crossing.stage]
-
-
-def _needs_no_link(replicas: Replicas, array: Array, inward: bool) -> bool:
-    if inward or not replicas.host or replicas.buffer or replicas.images:
-        return replicas.may_hold(array)
-    return not in_flight.conflicts(in_flight.Use(None, array, True))  # spilled
 
 
 def _overlap_pays(runtime: Runtime, nbytes: int) -> bool:
@@ -310,6 +310,14 @@ def _without_waiting(blocks: list[Any], views: Sequence[View], detail: Any, inwa
                 events += link.start(heap.device, scratch, 0, array[key], inward, gates)
 
 
+def _spilled_elements(blocks: list[Any], views: Sequence[View], detail: None) -> Array | None:
+    slab, layout = blocks[0].slab, views[0].layout
+    if type(slab) is not HostSlab:
+        return None
+    return np.ndarray(layout.shape, layout.dtype, slab.host, layout.offset, layout.strides)
+
+
+_FIND = Action("find on the host", _spilled_elements)
 _SEND = Action("start upload", partial(_without_waiting, inward=True), UPLOADS)
 _RECEIVE = Action("start download", partial(_without_waiting, inward=False), DOWNLOADS)
 
@@ -333,7 +341,7 @@ def marked(runtime: Runtime) -> Stage:
     return stage
 
 
-def _between_arrays(target: Array, source: Array) -> list[Stage]:
+def _between_arrays(target: Array, source: Array, runtime: Runtime | None = None) -> list[Stage]:
     """Done at once, unless that would mean waiting for a queue."""
     uses = [in_flight.Use(None, target, True), in_flight.Use(None, source, False)]
     conflicts = list(map(in_flight.conflicts, uses))
@@ -341,7 +349,7 @@ def _between_arrays(target: Array, source: Array) -> list[Stage]:
     if not earlier:
         copying.copy_arrays(target, source)
         return []
-    stage = Stage(earlier[0].runtime, inward=False)
+    stage = Stage(runtime or earlier[0].runtime, inward=False)
     stage.earlier = earlier
     step = partial(copying.copy_arrays, target)
     stage.background = background = Background(step, [source], 1, stage.wait_for_earlier)
