@@ -868,6 +868,88 @@ def test_and_the_images_that_its_buffers_gain(fresh):
     assert fast.arena_bytes == 0
 
 
+@pytest.mark.parametrize("paths", ["", "gpu"])
+def test_with_spill_small_temporaries_do_not_bring_large_ones_along(fresh, paths):
+    manager, large = fresh(paths=paths, limit="640KiB", spill=True), 96 << 10
+
+    def function():
+        first, second = manager.empty(large).fill(1), manager.empty(large).fill(2)
+        ends = first[:4].copy(), second[:4].copy()
+        return mr.concat([plus(plus(each, 1), 1) for each in ends])
+
+    fast = manager.capture(function)
+    for _ in range(2):
+        assert fast().numpy().tolist() == [3] * 4 + [4] * 4
+
+
+@pytest.mark.parametrize("paths", ["", "gpu"])
+def test_dead_temporaries_are_not_spilled(fresh, paths):
+    manager = fresh(paths=paths, limit="640KiB", spill=True)
+
+    def in_turn():
+        manager.empty(96 << 10).fill(1)
+        parts = [manager.zeros(32 << 10) for _ in range(4)]
+        return mr.concat([part[:1] for part in parts])
+
+    for fast in map(manager.capture, (in_turn, lambda: manager.zeros(96 << 10)[:4].copy())):
+        results = [fast(), fast()]
+        manager.zeros(128 << 10)
+    assert manager.traffic.downloaded_bytes == 0
+    assert not any(result.numpy().any() for result in results)
+
+
+@pytest.mark.parametrize("paths", ["", "gpu"])
+def test_a_small_call_after_a_large_one_does_not_fail_midway(fresh, paths):
+    manager = fresh(paths=paths, limit="1MiB")
+    count = manager.zeros(1)
+
+    @manager.capture
+    def fast(x, size):
+        bump(count, 1)
+        manager.compile(SOURCE).add(x.size, x, temporary := manager.zeros(size), 1)
+        return temporary[:2].copy()
+
+    fast(manager.zeros(4), 144 << 10)
+    weights, x = manager.zeros(64 << 10), manager.zeros((128, 256))
+    assert fast(x.T, x.size).numpy().tolist() == [1, 1]
+    assert count.item() == 2 and weights.size
+
+
+@pytest.mark.parametrize("paths", ["", "gpu"])
+@pytest.mark.parametrize("kibibytes", range(896, 1600, 64))
+def test_the_channel_that_pads_a_texture_counts_too(fresh, paths, kibibytes):
+    manager = fresh(paths=paths, limit=kibibytes << 10)
+    program = manager.compile(
+        SOURCE + "kernel void look(read_only image2d_t a, write_only image2d_t b) {}"
+    )
+
+    def function(x):
+        program.look(1, *(manager.empty((128, 128, 3), "float32", TEXTURE) for _ in "ab"))
+        program.add(x.size, x[::-1], result := manager.empty(x.shape), 1)
+        return result
+
+    fast, x = manager.capture(function), manager.zeros(64 << 10)
+    for call in function, fast, fast:
+        assert (call(x).numpy() == 1).all()
+
+
+@pytest.mark.parametrize("paths", ["", "gpu"])
+@pytest.mark.parametrize("scope", ["global", TEXTURE])
+def test_a_large_argument_that_needs_no_copy_leaves_the_arena_in_use(fresh, paths, scope):
+    manager = fresh(paths=paths, limit="1MiB")
+    fast = manager.capture(lambda x: mr.cast(mr.resize(x, (2, 2)), "int8"))
+    x = manager.zeros((192, 192, 4), "float32", scope)
+    assert not fast(x).numpy().any() and fast.arena_bytes
+
+
+def test_an_arena_is_no_leak(fresh, recwarn):
+    manager = fresh(debug=True)
+    fast = manager.capture(lambda: manager.zeros(100).fill(1).size)
+    assert fast() == 100 and fast.arena_bytes
+    manager.close()
+    assert not recwarn
+
+
 @pytest.mark.out_of_bounds
 def test_debug_mode_guards_temporaries(fresh):
     manager = fresh(debug=True)
@@ -1042,7 +1124,7 @@ def test_random_functions(each_manager, seed):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_random_functions_whose_arena_does_not_fit(each_manager, monkeypatch, seed):
-    monkeypatch.setattr(Replay, "_with_memory", lambda self: None)
+    monkeypatch.setattr(Replay, "_with_memory", lambda self, arguments: None)
     check_random_function(each_manager, seed)
 
 

@@ -197,6 +197,21 @@ def test_results_outlast_later_runs_and_the_graph(any_manager):
         compiled.run([reused])
 
 
+@pytest.mark.parametrize("paths", ["", "gpu"])
+def test_with_spill_only_one_instructions_operands_have_to_fit(fresh, paths):
+    manager, photo = fresh(paths=paths, limit="640KiB", spill=True), np.ones((4, 4), "float32")
+    graph = mr.Graph().upload("x", photo.shape, "float32")
+    for name in "ab":
+        graph.call(mr.resize, "x", name, (384, 256))
+    for name in "ab":
+        graph.call(mr.resize, name, name, (4, 4))
+    for name in "abab":
+        graph.call(mr.cast, name, name, "float32", bias=1)
+    compiled = graph.call(mr.concat, ["a", "b"], "out").download("out").compile(manager)
+    for _ in range(2):
+        np.testing.assert_allclose(compiled.run([photo])["out"], np.full((8, 4), 3), 1e-6)
+
+
 def test_streaming_transfers_on_a_queue_of_its_own(managers, monkeypatch):
     manager, seen = managers("gpu,pooled_bytes=64"), []
     compiled = chain(1).compile(manager)

@@ -1,5 +1,7 @@
 """On a real driver, what fits the limit runs, and with `spill` so does what does not."""
 
+import contextlib
+
 import numpy as np
 import pyopencl as cl
 import pytest
@@ -281,16 +283,20 @@ def test_a_cap_on_the_host(limited, cap):
     assert_intact(pairs)
 
 
-def test_an_interrupt_costs_none_of_the_hosts_share(limited, monkeypatch):
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("where", ["_take_back", "np"])
+def test_an_interrupt_costs_none_of_the_hosts_share(limited, monkeypatch, where):
     def interrupt(*arguments):
         raise KeyboardInterrupt
 
     manager, data = limited(MIB, spill=MIB), noise((2, MIB))
     first = manager.asarray(data[0])
-    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
-        patched.setattr(hostpool.weakref, "finalize", interrupt)
+    with monkeypatch.context() as patched, contextlib.suppress(KeyboardInterrupt):
+        patched.setattr(hostpool, where, interrupt)
+        interrupt.ndarray = interrupt
         manager.empty(MIB, "uint8")
-    assert_intact([(first, data[0]), (manager.asarray(data[1]), data[1])])
+    del first
+    assert_intact([(manager.asarray(row), row) for row in data])
 
 
 def test_it_spills_when_the_driver_refuses(fresh, monkeypatch):

@@ -16,6 +16,7 @@ class Arena:
     def __init__(self, heap: Heap, name: str, yields: bool = False) -> None:
         self.yields = yields  # it gives its memory up in a shortage
         self.busy = False
+        self.slack = 0  # by which its own driver buffers exceed the needs
         self.lock = threading.RLock()  # taken before the manager's
         self.provided: object = None  # the needs that were met last
         self._heap = heap
@@ -26,12 +27,15 @@ class Arena:
             locked(heap.runtime.lock, heap.runtime.yielders.add, self)
 
     @property
-    def buffer_bytes(self) -> int:
-        return sum(need.nbytes for need in self.held.values() if need.image is None)
-
-    @property
     def nbytes(self) -> int:
         return sum(need.nbytes for need in self.held.values())
+
+    def growth_for(self, needs: dict[Hashable, Need]) -> int:
+        """The least that meeting them takes from the pool, which is below 0 if it could shrink."""
+        if self.provided is needs:
+            return 0
+        wanted, held = (sum(n.stored_bytes for n in each.values()) for each in (needs, self.held))
+        return wanted - held
 
     def storage(self, key: Hashable) -> Any:
         if key not in self._storages:
@@ -46,6 +50,8 @@ class Arena:
         except OutOfMemoryError:  # there may be room for these needs alone
             self.release()
             self._provide(needs)
+        blocks = [storage.block for storage in self._storages.values() if storage.block]
+        self.slack = sum(block.slab.size - block.length for block in blocks if block.has_slab)
 
     def _provide(self, needs: dict[Hashable, Need]) -> None:
         outgrown = False
@@ -79,7 +85,7 @@ class Arena:
         if_free(self.lock, lambda: None if self.busy else self.release())
 
     def release(self) -> None:
-        self.provided, self.held = None, {}
+        self.provided, self.held, self.slack = None, {}, 0
         for storage in self._storages.values():
             block = storage.block
             if block is not None and block.length:  # a bound launch would hide its loss

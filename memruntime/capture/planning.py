@@ -40,6 +40,10 @@ class Need(NamedTuple):
     def image(self) -> Any:
         return getattr(self.request, "image", None)
 
+    @property
+    def stored_bytes(self) -> int:
+        return self.request if isinstance(self.request, int) else self.request.length
+
     def with_room_for(self, other: Need) -> Need:
         """One that meets both, if they allow that and it takes no more than the two."""
         if not self.at_least:

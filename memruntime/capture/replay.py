@@ -8,9 +8,10 @@ from typing import Any
 
 from memruntime.capture.arena import Arena
 from memruntime.capture.elision import without_joins
-from memruntime.capture.frugal import located_in_turn, most_scratch
-from memruntime.capture.planning import Plan, image_of, in_corner, root
-from memruntime.capture.recording import ARGUMENT, CALL, RESULT, TEMPORARY, Recording, Source, Step
+from memruntime.capture.frugal import located_in_turn
+from memruntime.capture.planning import Plan, in_corner, root
+from memruntime.capture.recording import ARGUMENT, CALL, RESULT, Recording, Source, Step
+from memruntime.capture.room import Room
 from memruntime.capture.segment import Segment, labelled, submit
 from memruntime.capture.stopwatch import Stopwatch
 from memruntime.errors import Error, OutOfMemoryError
@@ -36,7 +37,8 @@ class Replay:
             source.kind = RESULT
         steps = recording.steps if heap.runtime.debug else without_joins(recording.steps)
         plan, self._recorded = Plan(heap, steps), recording.steps
-        self._room = most_scratch(steps) + sum(source.nbytes for source in results)
+        limited = arena.yields and heap.runtime.budget.limit is not None
+        self._room = Room(steps, self._arguments, results) if limited else None
         self.needs = plan.needs
         self._changing: dict[Source, list[Use]] = defaultdict(list)
         self._as_buffer = {
@@ -70,7 +72,9 @@ class Replay:
         )
 
     def allocate(self) -> None:
-        locked(self._arena.lock, self._provide)
+        """Now, and not at the first run. One that may yield does so only if there is room."""
+        if self._has_room((), self._arena.growth_for(self.needs)):
+            locked(self._arena.lock, self._provide)
 
     def _provide(self) -> None:
         arena = self._arena
@@ -98,7 +102,7 @@ class Replay:
         arena, was_busy = self._arena, self._arena.busy
         try:
             arena.busy = True
-            if (results := self._with_memory()) is None:
+            if (results := self._with_memory(arguments)) is None:
                 return self._run_frugally(arguments, context, stopwatch)
             self._attach(arguments, results)
             if stopwatch is not None:
@@ -113,29 +117,35 @@ class Replay:
                 for view, _ in uses:
                     view.storage = None
 
-    def _with_memory(self) -> dict[Source, Any] | None:
+    def _with_memory(self, arguments: Sequence[View]) -> dict[Source, Any] | None:
         """New results, with the arena ready. None if they do not fit, and it may yield."""
-        if self._runtime.budget.limit is not None and self._arena.yields and not self._has_room():
+        arena, room = self._arena, self._room
+        if room and not self._has_room(arguments, room.results + arena.growth_for(self.needs)):
             return None
         try:
             results = {source: self._new(source) for source in self._results}
-            if self._arena.provided is not self.needs:
+            if arena.provided is not self.needs:
                 self._provide()
+                if not self._has_room(arguments, 0):  # it keeps what other recordings needed
+                    return None
         except OutOfMemoryError:
-            if self._arena.yields:
+            if arena.yields:
                 return None
             raise
         return results
 
-    def _has_room(self) -> bool:
-        """For scratch too, since the arena cannot give way once the first step has run."""
-        budget, wanted = self._runtime.budget, self._room
-        if self._arena.provided is not self.needs:
-            wanted += sum(need.nbytes for need in self.needs.values()) - self._arena.nbytes
-        if budget.spare < wanted:
-            for pool in budget.pools:
-                pool.settle()
-        return budget.spare >= wanted or self._runtime.spill is not None
+    def _has_room(self, arguments: Sequence[View], wanted: int) -> bool:
+        """For those bytes and all that the steps need, with nothing spilled for it."""
+        if (room := self._room) is None:
+            return True
+        budget, wanted = self._runtime.budget, wanted + self._arena.slack
+        if self._runtime.spill is not None:
+            wanted += room.spilled(arguments)
+        if budget.spare >= wanted + room.most:
+            return True
+        for pool in budget.pools:
+            pool.settle()
+        return budget.spare >= wanted + room.scratch(arguments)
 
     def _run_frugally(
         self, arguments: Sequence[View], context: Any, stopwatch: Stopwatch | None
@@ -145,7 +155,7 @@ class Replay:
         given = dict(zip(self._arguments, arguments, strict=True))
         storages = {source: view.storage for source, view in given.items()}
         shifts = {source: view.layout.offset - source.offset for source, view in given.items()}
-        steps = located_in_turn(self._recorded, storages, shifts, self._new)
+        steps = located_in_turn(self._recorded, storages, shifts, self._new_as_eager)
         self._run_each(steps, context, stopwatch)
         return {source: storages.get(source) or self._new(source) for source in self._results}
 
@@ -173,12 +183,18 @@ class Replay:
                 stopwatch.lap(label)
 
     def _new(self, source: Source) -> Bytes:
-        is_bytes = (
-            image_of(source) is None if source.kind == TEMPORARY else source in self._as_buffer
-        )
-        if source.texture is None or is_bytes:
+        if source.texture is None or source in self._as_buffer:
             return source.heap.storage(source.nbytes, source.nbytes)  # type: ignore[no-any-return]
         return source.heap.empty(source.texture).storage  # type: ignore[no-any-return]
+
+    def _new_as_eager(self, source: Source) -> Bytes:
+        """A texture gains its buffer only when a step needs that."""
+        if source.texture is None:
+            return self._new(source)
+        storage: Bytes = source.heap.empty(source.texture).storage
+        if source in self._as_buffer or any(each.scope == GLOBAL for _, each, _ in source.uses):
+            self._runtime.perform(storage.replicated)
+        return storage
 
     def _located(self, step: Step, plan: Plan) -> Step:
         """The step on real Storages, but for those that change from run to run."""

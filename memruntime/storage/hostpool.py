@@ -95,6 +95,15 @@ class _PagesBacking(NoBacking):
         return False
 
 
+# Not `weakref.finalize`, which keeps a block for ever if it is interrupted.
+_lent: dict[int, tuple[weakref.ref[Array], PooledPool, Any]] = {}  # by the reference's id
+
+
+def _take_back(watch: weakref.ref[Array], lent: Any = _lent) -> None:
+    if entry := lent.pop(id(watch), None):
+        entry[1].give(entry[2])
+
+
 class HostPool:
     """With a `cap` it has a budget of its own."""
 
@@ -119,7 +128,8 @@ class HostPool:
         block: Any = locked(self._lock, pool.take, nbytes)
         array: Array = np.ndarray(nbytes if shape is None else shape, dtype, block.slab.pages)
         # Every view of the array has it as its base, so it is the last to go.
-        weakref.finalize(array, pool.give, block).atexit = False
+        watch = weakref.ref(array, _take_back)
+        _lent[id(watch)] = watch, pool, block
         return array
 
     def is_surely_pinned(self, array: Array) -> bool:
@@ -140,6 +150,9 @@ class HostPool:
         )
 
     def recover_lost(self) -> None:
+        for watch, _, _ in list(_lent.values()):
+            if watch() is None:
+                _take_back(watch)
         if (pool := self._pool) is not None:
             locked(self._lock, pool.recover_lost)
 

@@ -315,6 +315,7 @@ class Runtime:
             return
         try:
             self.finish()
+            self.drop_arenas()
             for heap in list(self.heaps.values()):
                 heap.source.settle()
         finally:
@@ -325,6 +326,10 @@ class Runtime:
             for host in self.host_pools():
                 host.close()
             return_freed_memory()
+
+    def drop_arenas(self) -> None:
+        for arena in locked(self.lock, lambda: list(self.yielders)):
+            arena.give_way()
 
     def host_pools(self) -> list[HostPool]:
         return [self.host] if self.spill is None else [self.host, self.spill.pool]

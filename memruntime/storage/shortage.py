@@ -23,7 +23,7 @@ def rescue(runtime: Runtime, retry: Callable[[], Block], nbytes: int) -> Block:
     cause, limit = "", runtime.budget.limit
     steps = [_drop_caches, _drop_arenas, _collect_garbage, _drop_others_caches]
     if runtime.spill is not None and nbytes <= (nbytes if limit is None else limit):
-        steps = [_spill, *steps, _spill]
+        steps = [_drop_arenas, _spill, *steps, _spill]  # an idle arena holds nothing to save
     for step in steps:
         again = True
         while again:
@@ -120,8 +120,7 @@ def _drop_caches(runtime: Runtime, nbytes: int, wait: bool = True) -> bool:
 
 
 def _drop_arenas(runtime: Runtime, nbytes: int) -> bool:
-    for arena in locked(runtime.lock, lambda: list(runtime.yielders)):
-        arena.give_way()
+    runtime.drop_arenas()
     return False
 
 

@@ -65,7 +65,7 @@ def copy_async(dst: Any, src: Any, *, flat: bool = False) -> Transfer:
 
 
 def start(view: View, array: Array, inward: bool, overlap: bool | None = None) -> list[Stage]:
-    """An upload or a download of checked operands. With no `overlap`, it takes no staging buffer."""
+    """An upload or a download of checked operands. Only one that overlaps takes a staging buffer."""
     runtime: Runtime = view.storage.allocator.runtime
     view.storage.check_usable()
     if runtime.recorders and (recorder := runtime.recorder()):

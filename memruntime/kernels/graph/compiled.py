@@ -62,11 +62,10 @@ class CompiledGraph:
         self._sized = [step for step in self._steps if any(each.or_smaller for each in step.reads)]
         self._sizes_checked: set[Hashable] = set()
         self._changeable: set[int] = set()
-        self._arena = Arena(allocator, "graph arena")
+        self._arena = Arena(allocator, "graph arena", yields=allocator.runtime.spill is not None)
         self._replay: Replay | None = None
         self._guards: list[tuple[Any, purity.Guards]] = []
         self._record()
-        self.arena_bytes = self._arena.buffer_bytes
 
     def run(self, inputs: Inputs = ()) -> Results:
         """Run, and wait for the downloads."""
@@ -131,6 +130,8 @@ class CompiledGraph:
         results = {source: list(layouts(self._placed[id])) for id, source in self._kept.items()}
         self._replay = Replay(lowered.recording, results, self._arena)
         self._replay.allocate()
+        needs = self._replay.needs.values()
+        self.arena_bytes = sum(need.nbytes for need in needs if need.image is None)
 
     def _execute(self, run: Run, stopwatch: Stopwatch | None) -> Results:
         self._check_open()

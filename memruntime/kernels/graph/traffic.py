@@ -43,7 +43,7 @@ class Run:
             batch.send(target, spec, source)
         elif id in self._copied and self._overlaps(source.nbytes):
             staging = self._own_buffer(target.layout)
-            self.stages += asynchronous.start(staging, source, inward=True)
+            self.stages += asynchronous.start(staging, source, inward=True, overlap=True)
             copying.copy(target, staging)
         elif id in self._copied or (self._waited and self._is_pinned(source)):
             self.stages += asynchronous.start(target, source, inward=True, overlap=False)
