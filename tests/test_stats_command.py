@@ -14,6 +14,7 @@ from memruntime.allocators.replay import replay
 from memruntime.allocators.snapshot import BlockState, SlabState
 from memruntime.allocators.traces import Trace, read_trace, write_trace
 from memruntime.reports.findings import PARTS, slab_map
+from memruntime.tools.bins import BIN_BITS
 from memruntime.tools.cli import main
 
 HEADER = "id,lower,upper,size\n"
@@ -21,6 +22,7 @@ VERSION_1 = str(Path(__file__).parent / "data" / "snapshot-v1.json")
 SCRIPT = """\
 import numpy as np
 import memruntime as mr
+from memruntime.tools.bins import BIN_BITS
 manager = mr.MemoryManager(paths="plain")
 kept = manager.allocator().alloc(1000, name="kept")
 for _ in range(9):
@@ -103,6 +105,12 @@ def test_the_comparison_is_what_pyopencls_real_pool_does(manager):
     assert compared["pyopencl"]["peak_reserved_bytes"] == pool.managed_bytes
     assert compared["pyopencl"]["driver_allocations"] == pool.held_blocks
     assert compared["naive"]["driver_allocations"] == np.count_nonzero(trace.size)
+    held = []
+    for bits in BIN_BITS:
+        pool = pyopencl.tools.MemoryPool(pyopencl.tools.ImmediateAllocator(manager.queue), bits)
+        replay(trace, pool, lambda buffer: buffer.release())
+        held.append(pool.managed_bytes)
+    assert compared["pyopencl tuned"]["peak_reserved_bytes"] == min(held) < max(held)
 
 
 def test_several_traces_give_a_geometric_mean(folder):

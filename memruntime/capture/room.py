@@ -8,6 +8,7 @@ from memruntime.capture.recording import ARGUMENT, RESULT, STATE, TEMPORARY, Sou
 from memruntime.device.slabs import image_alignment
 from memruntime.layout.layout import Layout, is_dense
 from memruntime.layout.scopes import GLOBAL
+from memruntime.storage.commands import AS_IMAGE
 from memruntime.storage.heap import Heap
 from memruntime.storage.storage import View
 
@@ -26,9 +27,10 @@ class Room:
         self._arguments = arguments
         self.results = sum(_stored(s.heap, s.texture) if s.texture else s.nbytes for s in results)
         self._steps = {
-            tuple((view.storage, view.layout) for view in step.command.views) for step in steps
+            (_densified(step), tuple((view.storage, view.layout) for view in step.command.views))
+            for step in steps
         }
-        uses = {use for step in self._steps for use in step}
+        uses = {use for _, step in self._steps for use in step}
         self._outside = [use for use in uses if use[0].kind in (ARGUMENT, STATE)]
         self._state = {source.storage for source, _ in self._outside if source.kind == STATE}
         self._mirrors = sum(_stored(s.heap, layout) for s, layout in uses if _may_mirror(s, layout))
@@ -63,9 +65,19 @@ class Room:
         copies = self._copies | {
             use: 0 for use, may in zip(self._outside, copied, strict=True) if not may
         }
-        return self._mirrors + max(
-            (sum(map(copies.__getitem__, s)) for s in self._steps), default=0
-        )
+        each = (dense + sum(map(copies.__getitem__, uses)) for dense, uses in self._steps)
+        return self._mirrors + max(each, default=0)
+
+
+def _densified(step: Step) -> int:
+    """The bytes of the images that a built-in kernel takes as buffers."""
+    action, views, intents, _ = step.command
+    return sum(
+        view.layout.nbytes
+        for view, intent in zip(views, intents, strict=True)
+        if action.bind and not intent & AS_IMAGE and view.layout.scope != GLOBAL
+        if not view.storage.heap.device.paths.shared_images
+    )
 
 
 def _stored(heap: Heap, layout: Layout) -> int:

@@ -13,6 +13,7 @@ from memruntime.tools.bench import (
     copies,
     fills,
     graphs,
+    installed,
     launches,
     operators,
     overlap,
@@ -40,6 +41,7 @@ _JOBS = (
     graphs,
     tiles,
     captured,
+    installed,
     startup,
     waste,
 )

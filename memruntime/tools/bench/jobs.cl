@@ -28,6 +28,11 @@ kernel void to_float(global const uchar *source, global float *destination, floa
     destination[i] = source[i] * factor + bias;
 }
 
+kernel void widen_bfloat(global const ushort *source, global uint *destination) {
+    int i = get_global_id(0);
+    destination[i] = (uint)source[i] << 16;
+}
+
 // A chain of `turns` multiplications by one, which takes time and changes nothing.
 kernel void linger(global const float *source, global float *destination, float one, int turns) {
     float value = source[get_global_id(0)];

@@ -1,6 +1,9 @@
 """Rows for cast, packing, resize and batches, each beside a kernel written for just that case."""
 
 from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from math import prod
 from typing import Any
 
@@ -46,6 +49,22 @@ def cast_bytes(bench: Workbench, load: Load) -> Contest:
         cast.reference(host, "float32", _SCALE, _BIAS),
         Way(lambda: cast(tensor, "float32", _SCALE, _BIAS)),
         {KERNEL: Way(_plain_call(bench, "to_float", (host.size,), memory, result, _SCALE, _BIAS))},
+        bench.copy_limit(result.nbytes),
+        moved_bytes=result.nbytes,
+    )
+
+
+def cast_special(kernel: str, source: str, bench: Workbench, load: Load) -> Contest:
+    """From bool or bfloat16, whose bits the load holds."""
+    bits, result = bench.data(load), Load("", load.shape)
+    bits = bits & 1 if source == "bool" else bits
+    host = bits.view(source if source == "bool" else import_module("ml_dtypes").bfloat16)
+    tensor, memory = bench.manager.asarray(host), bench.plain.holding(load, bits)
+    scalars = (1.0, 0.0) if source == "bool" else ()
+    return Contest(
+        host.astype("float32"),
+        Way(lambda: cast(tensor, "float32")),
+        {KERNEL: Way(_plain_call(bench, kernel, load.shape, memory, result, *scalars))},
         bench.copy_limit(result.nbytes),
         moved_bytes=result.nbytes,
     )
@@ -118,11 +137,15 @@ def upload_batch(bench: Workbench, load: Load) -> Contest:
 
 
 _FEATURES = Load("nchw-f32/30x509x515", (1, 30, 509, 515), scope=TEXTURE)
+_BOOLS = Load("bool/16MiB", (16 << 20,), "uint8")
+_BFLOATS = [Load("bfloat16/32MiB", (16 << 20,), "uint16")] if find_spec("ml_dtypes") else []
 
 ROWS = [
     *family(
         "cast", cast_bytes, {Load("u8/4KiB", (4096,), "uint8"): (), RGB_4K.in_scope(GLOBAL): ()}
     ),
+    *family("cast", partial(cast_special, "to_float", "bool"), {_BOOLS: ()}),
+    *family("cast", partial(cast_special, "widen_bfloat", "bfloat16"), dict.fromkeys(_BFLOATS, ())),
     *family("pack", packing, {_FEATURES: ()}),
     *family("unpack", unpacking, {_FEATURES: ()}),
     *family("resize", thumbnail, {RGB_4K.as_normalized(): ()}),

@@ -22,7 +22,7 @@ import pyopencl.tools as cl_tools
 import memruntime as mr
 from memruntime.errors import CorruptionError
 from memruntime.layout.dtypes import Array
-from memruntime.tools.bench.plain import BIN_BITS
+from memruntime.tools.bins import BIN_BITS
 
 SIDE = 224
 WAYS = ("images", "no images")

@@ -18,7 +18,6 @@ from memruntime.tools.bench.loads import Load
 cl: Any = pyopencl  # its stubs reject many of the calls that its documentation shows
 
 COPY, KERNEL = "enqueue_copy", "kernel"  # the names of the usual ways
-BIN_BITS = 0, 1, 2, 3, 6, 8, 4  # the settings of `leading_bits_in_bin_id` to try, its default last
 FLOAT4 = 16  # bytes
 
 Job = Callable[[], object]

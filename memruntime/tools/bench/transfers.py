@@ -49,8 +49,10 @@ def _each_end(bench: Workbench, load: Load, way: Callable[[Any], Way]) -> dict[s
     return {name: way(end(bench.plain, load)) for name, end in bench.plain.ends(load).items()}
 
 
-def upload(bench: Workbench, load: Load) -> Contest:
-    host, tensor = bench.data(load), bench.empty(load)
+def upload(bench: Workbench, load: Load, skip: int = 0) -> Contest:
+    """The array starts `skip` elements into one of NumPy's, which matters to some CPUs' `memcpy`."""
+    whole = bench.data(load.with_shape((load.shape[0] + skip, *load.shape[1:])))
+    host, tensor = whole[skip:], bench.empty(load)
 
     def peer_way(peer: Peer) -> Way:
         array, write = peer.blank(load), peer.write
@@ -244,6 +246,7 @@ ROWS = [
             volume(512): _on_gpu(3),
         },
     ),
+    *family("upload/mid-page", partial(upload, skip=512), {_LARGE: ()}),
     *family("upload/everyday", partial(everyday, True), _EVERYDAY),
     *family("upload/pin", partial(pinned, True), _PINNED),
     *family(

@@ -14,10 +14,10 @@ from memruntime.errors import FileError
 from memruntime.tools.bench.cuda_pools import peak_of
 from memruntime.tools.bench.loads import MIB, Load, size_label
 from memruntime.tools.bench.peers import describe_error
-from memruntime.tools.bench.plain import BIN_BITS
 from memruntime.tools.bench.rows import Row, Waste
 from memruntime.tools.bench.targets import OURS, PYOPENCL
 from memruntime.tools.bench.workbench import Workbench
+from memruntime.tools.bins import BIN_BITS
 
 _SCALES = 1, 16  # allocators that round to whole MiB do better at the larger
 _LAYERS = 24

@@ -10,6 +10,7 @@ _MEANINGS = {
     "pooled": "if every block were a memruntime tensor, on the default allocator",
     "naive": "the same on the naive allocator, which keeps nothing",
     "pyopencl": "if every block came from one pyopencl MemoryPool, with its default bins",
+    "pyopencl tuned": "the same with the best leading_bits_in_bin_id for this trace",
 }
 
 
