@@ -22,7 +22,6 @@ VERSION_1 = str(Path(__file__).parent / "data" / "snapshot-v1.json")
 SCRIPT = """\
 import numpy as np
 import memruntime as mr
-from memruntime.tools.bins import BIN_BITS
 manager = mr.MemoryManager(paths="plain")
 kept = manager.allocator().alloc(1000, name="kept")
 for _ in range(9):

@@ -8,7 +8,7 @@ from memruntime.capture.recording import ARGUMENT, RESULT, STATE, TEMPORARY, Sou
 from memruntime.device.slabs import image_alignment
 from memruntime.layout.layout import Layout, is_dense
 from memruntime.layout.scopes import GLOBAL
-from memruntime.storage.commands import AS_IMAGE
+from memruntime.storage.commands import AS_IMAGE, WRITES
 from memruntime.storage.heap import Heap
 from memruntime.storage.storage import View
 
@@ -70,14 +70,14 @@ class Room:
 
 
 def _densified(step: Step) -> int:
-    """The bytes of the images that a built-in kernel takes as buffers."""
+    """The bytes of the images that a built-in kernel may take as buffers: an input's, in parts."""
     action, views, intents, _ = step.command
-    return sum(
-        view.layout.nbytes
-        for view, intent in zip(views, intents, strict=True)
-        if action.bind and not intent & AS_IMAGE and view.layout.scope != GLOBAL
-        if not view.storage.heap.device.paths.shared_images
-    )
+    total = 0
+    for view, intent in zip(views, intents, strict=True) if action.bind else ():
+        heap, layout = view.storage.heap, view.layout
+        if not (intent & AS_IMAGE or layout.scope == GLOBAL or heap.device.paths.shared_images):
+            total += layout.nbytes if intent & WRITES else min(layout.nbytes, heap.least_room)
+    return total
 
 
 def _stored(heap: Heap, layout: Layout) -> int:

@@ -132,8 +132,12 @@ class Heap:
             return self.most_scratch
         for pool in budget.pools:
             pool.settle()
-        least = min(budget.limit // 64, _SCRATCH_WHEN_FULL)  # which spilling or pruning can free
-        return min(self.most_scratch, max(budget.spare // _SCRATCHES, least, 1))
+        return min(self.most_scratch, max(budget.spare // _SCRATCHES, self.least_room))
+
+    @property
+    def least_room(self) -> int:
+        """Even at the limit, since spilling or pruning can free that much."""
+        return max(1, min((self.runtime.budget.limit or 0) // 64, _SCRATCH_WHEN_FULL))
 
     def sync(self, target: Any, source: Any, start: int, stop: int) -> None:
         """Copy bytes between two replicas."""
