@@ -1,8 +1,10 @@
 import threading
 
 import numpy as np
+import pyopencl as cl
 import pytest
 from oracle import TEXTURE, assert_same, random_bits, random_values, write_by_kernel
+from test_faults import driver_error
 
 import memruntime as mr
 from memruntime.device import driver
@@ -210,6 +212,40 @@ def test_with_spill_only_one_instructions_operands_have_to_fit(fresh, paths):
     compiled = graph.call(mr.concat, ["a", "b"], "out").download("out").compile(manager)
     for _ in range(2):
         np.testing.assert_allclose(compiled.run([photo])["out"], np.full((8, 4), 3), 1e-6)
+
+
+def test_a_shortage_while_it_compiles_leaves_its_arena_whole(fresh, monkeypatch):
+    manager = fresh(paths="gpu", spill=True)
+    idle, create, made = manager.zeros(1 << 20), driver.create_buffer, []
+
+    def nearly_full(context, flags, size, *host):
+        if made and not host and not manager.traffic.downloaded_bytes:
+            raise driver_error(cl.MemoryError, "MEM_OBJECT_ALLOCATION_FAILURE")
+        made.append(True)
+        return create(context, flags, size, *host)
+
+    graph = mr.Graph().upload("x", (1 << 16,), "float32").call(mr.cast, "x", "y", "int32")
+    with monkeypatch.context() as patched:
+        patched.setattr(driver, "create_buffer", nearly_full)
+        compiled = graph.download("y").compile(manager)
+    assert manager.allocator().stats().spilled_bytes == idle.nbytes
+    assert (compiled.run([np.ones(1 << 16, "float32")])["y"] == 1).all()
+
+
+@pytest.mark.parametrize("paths", ["", "gpu"])
+def test_idle_tensors_spill_once_to_make_room_for_its_arena(fresh, paths):
+    manager, names = fresh(paths=paths, limit="8MiB", spill="4MiB"), list("abcdef")
+    idle = [manager.empty(1 << 18).fill(number) for number in range(8)]
+    graph, part = mr.Graph().upload("x", (1 << 18,), "float32"), np.ones(1 << 18, "float32")
+    for number, name in enumerate(names):
+        graph.call(mr.cast, "x", name, "float32", bias=number)
+    compiled = graph.call(mr.concat, names, "all").download("all").compile(manager)
+    allocations = []
+    for _ in range(3):
+        assert compiled.run([part])["all"][:: part.size].tolist() == [1, 2, 3, 4, 5, 6]
+        allocations.append(manager.allocator().stats().allocations)
+    assert allocations[1] == allocations[2]
+    assert [each[0].item() for each in idle] == list(range(8))
 
 
 def test_streaming_transfers_on_a_queue_of_its_own(managers, monkeypatch):

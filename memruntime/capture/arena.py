@@ -37,6 +37,9 @@ class Arena:
         wanted, held = (sum(n.stored_bytes for n in each.values()) for each in (needs, self.held))
         return wanted - held
 
+    def replicas(self) -> set[Any]:
+        return {storage.replicas for storage in self._storages.values()}
+
     def storage(self, key: Hashable) -> Any:
         if key not in self._storages:
             self._storages[key] = self._heap.storage_class(self._heap, 0, None)
@@ -44,12 +47,15 @@ class Arena:
 
     def provide(self, needs: dict[Hashable, Need]) -> None:
         """What can serve any recording stays and grows. The rest goes back to the pool."""
-        self.provided = None
+        self.provided, was_busy = None, self.busy
         try:
+            self.busy = True
             self._provide(dict(needs))
         except OutOfMemoryError:  # there may be room for these needs alone
             self.release()
             self._provide(needs)
+        finally:
+            self.busy = was_busy
         blocks = [storage.block for storage in self._storages.values() if storage.block]
         self.slack = sum(block.slab.size - block.length for block in blocks if block.has_slab)
 

@@ -32,7 +32,8 @@ def is_private(source: Source, steps: list[Step]) -> bool:
     return any(command.action is CALL and command.detail.private for command in commands)
 
 
-def without_joins(steps: list[Step]) -> list[Step]:
+def without_joins(steps: list[Step], move_in: bool = True) -> list[Step]:
+    """With no `move_in`, every tensor keeps memory of its own."""
     note_uses(steps)
     instead = [[step] for step in steps]
     following: dict[int, list[Step]] = defaultdict(list)
@@ -70,7 +71,7 @@ def without_joins(steps: list[Step]) -> list[Step]:
                     part.storage, layout_of(there.layout.nbytes, BYTE, offset=part.layout.start)
                 )
                 copies.append(Step(Command(COPY, [there, here], [REPLACE, READ]), step.label))
-        if homes and len(copies) <= _MOST_COPIES:
+        if move_in and homes and len(copies) <= _MOST_COPIES:
             instead[time], whole.uses = copies, []  # no step may be left that names it
             for source, offset in homes.items():
                 source.inside = whole, offset

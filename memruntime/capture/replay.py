@@ -35,8 +35,10 @@ class Replay:
         self._placed = [each for each in enumerate(recording.arguments) if each[1].needs_offset]
         for source in results:
             source.kind = RESULT
-        steps = recording.steps if heap.runtime.debug else without_joins(recording.steps)
-        plan, self._recorded = Plan(heap, steps), recording.steps
+        steps = self._unplanned = recording.steps
+        if not heap.runtime.debug:
+            self._unplanned, steps = without_joins(steps, move_in=False), without_joins(steps)
+        plan = Plan(heap, steps)
         limited = arena.yields and heap.runtime.budget.limit is not None
         self._room = Room(steps, self._arguments, results) if limited else None
         self.needs = plan.needs
@@ -73,8 +75,12 @@ class Replay:
 
     def allocate(self) -> None:
         """Now, and not at the first run. One that may yield does so only if there is room."""
-        if self._has_room((), self._arena.growth_for(self.needs)):
-            locked(self._arena.lock, self._provide)
+        try:
+            if self._has_room((), self._arena.growth_for(self.needs)):
+                locked(self._arena.lock, self._provide)
+        except OutOfMemoryError:
+            if not self._arena.yields:
+                raise
 
     def _provide(self) -> None:
         arena = self._arena
@@ -135,17 +141,21 @@ class Replay:
         return results
 
     def _has_room(self, arguments: Sequence[View], wanted: int) -> bool:
-        """For those bytes and all that the steps need, with nothing spilled for it."""
+        """For those bytes and all that the steps need, with nothing of their own spilled."""
         if (room := self._room) is None:
             return True
         budget, wanted = self._runtime.budget, wanted + self._arena.slack
-        if self._runtime.spill is not None:
-            wanted += room.spilled(arguments)
+        if (spill := self._runtime.spill) is not None:
+            outside = room.outside(arguments)
+            wanted += sum(each.nbytes for each in outside if not (each.buffer or each.images))
         if budget.spare >= wanted + room.most:
             return True
         for pool in budget.pools:
             pool.settle()
-        return budget.spare >= wanted + room.scratch(arguments)
+        short = wanted + room.scratch(arguments) - budget.spare
+        if short <= 0 or spill is None:
+            return short <= 0
+        return locked(self._runtime.lock, spill.can_free, short, outside | self._arena.replicas())
 
     def _run_frugally(
         self, arguments: Sequence[View], context: Any, stopwatch: Stopwatch | None
@@ -155,7 +165,7 @@ class Replay:
         given = dict(zip(self._arguments, arguments, strict=True))
         storages = {source: view.storage for source, view in given.items()}
         shifts = {source: view.layout.offset - source.offset for source, view in given.items()}
-        steps = located_in_turn(self._recorded, storages, shifts, self._new_as_eager)
+        steps = located_in_turn(self._unplanned, storages, shifts, self._new_as_eager)
         self._run_each(steps, context, stopwatch)
         return {source: storages.get(source) or self._new(source) for source in self._results}
 

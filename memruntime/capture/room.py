@@ -52,14 +52,10 @@ class Room:
             self._by_copied[key] = self._scratch(key)
         return self._by_copied[key]
 
-    def spilled(self, arguments: Sequence[View]) -> int:
-        """The bytes of the arguments and the state that have to come back."""
+    def outside(self, arguments: Sequence[View]) -> set[Any]:
+        """The replicas of the arguments and the state."""
         storages: set[Any] = self._state.union(view.storage for view in arguments)
-        return sum(
-            replicas.nbytes
-            for storage in storages
-            if (replicas := storage.replicas) and not (replicas.buffer or replicas.images)
-        )
+        return {storage.replicas for storage in storages} - {None}
 
     def _scratch(self, copied: tuple[bool, ...]) -> int:
         copies = self._copies | {

@@ -122,6 +122,13 @@ class HostPool:
     def reserved(self) -> int:
         return sum(pool.reserved for pool in (self._pool, *self._retired) if pool is not None)
 
+    @property
+    def spare(self) -> int:
+        """What its cap leaves."""
+        if self._pool is not None:
+            locked(self._lock, self._pool.settle)
+        return (self._budget or host_budget()).spare
+
     def take(self, nbytes: int, shape: Any = None, dtype: DType = BYTE) -> Array:
         """An array that is the caller's for good. Raises `OutOfMemoryError` past the cap."""
         pool = self._pool or locked(self._lock, self._open)

@@ -2,6 +2,7 @@
 
 import weakref
 from collections import OrderedDict
+from itertools import islice
 from typing import Any
 
 from memruntime.allocators.blocks import Block
@@ -13,6 +14,8 @@ from memruntime.storage.hostpool import HostPool
 from memruntime.storage.replicas import Replicas
 
 Ref = weakref.ref[Replicas]
+
+_FIRST_LOOK = 16  # Storages
 
 
 class Spill:
@@ -44,6 +47,19 @@ class Spill:
             if group == {replicas.host}
         )
 
+    def can_free(self, nbytes: int, kept: set[Any]) -> bool:
+        """Whether so many bytes can leave the device, with none of the `kept` replicas."""
+        count, freed = _FIRST_LOOK, 0
+        while freed < nbytes:
+            oldest = [ref() for ref in list(islice(self._resident, count))]
+            freed = sum(
+                each.nbytes for each in oldest if each and each not in kept and _can_leave(each)
+            )
+            if len(oldest) < count:
+                break
+            count *= 4
+        return min(freed, self.pool.spare) >= nbytes
+
     def evict_one(self, in_use: list[Any]) -> int | None:
         """The bytes that it freed on the device, or None if nothing can leave."""
         refusal = None
@@ -55,10 +71,8 @@ class Spill:
             if replicas is None or replicas.dead:
                 del self._resident[ref]
                 continue
-            replicas.forget_ended()
-            blocks = [block for block in (replicas.buffer, *replicas.images.values()) if block]
-            held = replicas.watchers.classes or replicas.mapped or any(b.pins for b in blocks)
-            if held or replicas in in_use:
+            blocks = _blocks(replicas)
+            if not _can_leave(replicas) or replicas in in_use:
                 self._resident.move_to_end(ref)
                 continue
             count = len(in_use)
@@ -104,6 +118,16 @@ class Spill:
             self._releases.wait()  # for the uploads from memory that has been freed
             self.drop_spare_copies(in_use)
             return self.pool.take(nbytes)
+
+
+def _blocks(replicas: Replicas) -> list[Any]:
+    return [block for block in (replicas.buffer, *replicas.images.values()) if block]
+
+
+def _can_leave(replicas: Replicas) -> bool:
+    replicas.forget_ended()
+    held = replicas.watchers.classes or replicas.mapped or replicas.dead
+    return not (held or any(block.pins for block in _blocks(replicas)))
 
 
 def host_block(data: Array) -> Block:
