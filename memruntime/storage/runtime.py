@@ -327,9 +327,12 @@ class Runtime:
                 host.close()
             return_freed_memory()
 
-    def drop_arenas(self) -> None:
-        for arena in locked(self.lock, lambda: list(self.yielders)):
+    def drop_arenas(self) -> bool:
+        """Whether any had memory, and could give it up."""
+        holding = [arena for arena in locked(self.lock, lambda: list(self.yielders)) if arena.held]
+        for arena in holding:
             arena.give_way()
+        return not all(arena.held for arena in holding)
 
     def host_pools(self) -> list[HostPool]:
         return [self.host] if self.spill is None else [self.host, self.spill.pool]

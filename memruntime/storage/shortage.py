@@ -23,7 +23,7 @@ def rescue(runtime: Runtime, retry: Callable[[], Block], nbytes: int) -> Block:
     cause, limit = "", runtime.budget.limit
     steps = [_drop_caches, _drop_arenas, _collect_garbage, _drop_others_caches]
     if runtime.spill is not None and nbytes <= (nbytes if limit is None else limit):
-        steps = [_drop_arenas, _spill, *steps, _spill]  # an idle arena holds nothing to save
+        steps = [_spill, *steps, _spill]
     for step in steps:
         again = True
         while again:
@@ -92,6 +92,8 @@ def _spill(runtime: Runtime, nbytes: int) -> bool:
             freed += size
         return True
 
+    if runtime.yielders and runtime.drop_arenas():  # an idle one holds nothing worth saving
+        return True
     # Inside a finaliser, the interrupted command may have operands that are not yet known.
     return not runtime.depth and runtime.unrecorded(evict)
 
