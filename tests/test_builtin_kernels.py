@@ -45,6 +45,7 @@ def test_a_kernel_finds_channel_c_in_block_c_over_4(manager):
     [
         ("uint8", "float32", (0.5, 1 / 255, -3), (1, 2, 0.1)),
         ("float32", "uint8", 25.5, 0.5),
+        ("float32", "int8", 1, 0),
         ("float32", "float16", 1, 0),
         ("float16", "int16", 700, 0),
         ("int64", "int32", 1, 0),

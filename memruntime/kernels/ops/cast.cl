@@ -58,7 +58,8 @@ static inline void cast_one(global const FROM *from, global TO *to, long at, REA
     const REAL shift = value < 0 ? -NO_FRACTION : NO_FRACTION;
     if (value > -NO_FRACTION && value < NO_FRACTION) value = value + shift - shift;  // to even
     value = value > (REAL)low ? value : value == value ? (REAL)low : 0;
-    to[at] = value >= (REAL)high ? high : (TO)value;
+    if (sizeof(TO) < 4) to[at] = (int)(value < high ? value : high);  // a `?:` of chars crashes rusticl
+    else to[at] = value >= (REAL)high ? high : (TO)value;
 #else
     to[at] = value;
 #endif
