@@ -78,8 +78,8 @@ class Storage(Bytes):
             replicas, count = self.replicated(), len(runtime.in_use)
             try:
                 runtime.in_use.append(replicas)
-                if replicas.host is not None and replicas.buffer is None and not replicas.images:
-                    return  # it is spilled, and comes back when a command needs it
+                if replicas.is_spilled:
+                    return  # it comes back when a command needs it
                 if layout.scope == GLOBAL:
                     replicas.need_buffer()
                 elif image := replicas.mirror(layout.offset, runtime.device.images.of(layout.form)):

@@ -34,7 +34,7 @@ class Arena:
         """The least that meeting them takes from the pool, which is below 0 if it could shrink."""
         if self.provided is needs:
             return 0
-        wanted, held = (sum(n.stored_bytes for n in each.values()) for each in (needs, self.held))
+        wanted, held = (sum(n.request.length for n in each.values()) for each in (needs, self.held))
         return wanted - held
 
     def replicas(self) -> set[Any]:

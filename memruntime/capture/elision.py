@@ -60,6 +60,8 @@ def without_joins(steps: list[Step], move_in: bool = True) -> list[Step]:
                 )
                 following[_last_write(part.storage, time)].append(Step(command, reader.label))
             continue
+        if not move_in:
+            continue
         homes: dict[Source, int] = {}
         copies = []
         for part, offset in placed:
@@ -71,7 +73,7 @@ def without_joins(steps: list[Step], move_in: bool = True) -> list[Step]:
                     part.storage, layout_of(there.layout.nbytes, BYTE, offset=part.layout.start)
                 )
                 copies.append(Step(Command(COPY, [there, here], [REPLACE, READ]), step.label))
-        if move_in and homes and len(copies) <= _MOST_COPIES:
+        if homes and len(copies) <= _MOST_COPIES:
             instead[time], whole.uses = copies, []  # no step may be left that names it
             for source, offset in homes.items():
                 source.inside = whole, offset

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import Any, NamedTuple
 
-from memruntime.allocators.blocks import MOVABLE, WHOLE, Key, Placement, Request
+from memruntime.allocators.blocks import MOVABLE, WHOLE, Placement, Request
 from memruntime.allocators.planner import plan
 from memruntime.capture.elision import is_private, note_uses
 from memruntime.capture.recording import CALL, TEMPORARY, Source, Step
@@ -28,7 +28,7 @@ ARENA = "arena"
 
 
 class Need(NamedTuple):
-    request: Key
+    request: Request
     nbytes: int
     at_least: bool  # a larger Storage will do
 
@@ -38,11 +38,7 @@ class Need(NamedTuple):
 
     @property
     def image(self) -> Any:
-        return getattr(self.request, "image", None)
-
-    @property
-    def stored_bytes(self) -> int:
-        return self.request if isinstance(self.request, int) else self.request.length
+        return self.request.image
 
     def with_room_for(self, other: Need) -> Need:
         """One that meets both, if they allow that and it takes no more than the two."""

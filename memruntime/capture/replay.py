@@ -147,7 +147,7 @@ class Replay:
         budget, wanted = self._runtime.budget, wanted + self._arena.slack
         if (spill := self._runtime.spill) is not None:
             outside = room.outside(arguments)
-            wanted += sum(each.nbytes for each in outside if not (each.buffer or each.images))
+            wanted += sum(each.nbytes for each in outside if each.is_spilled)
         if budget.spare >= wanted + room.most:
             return True
         for pool in budget.pools:

@@ -134,6 +134,11 @@ class Replicas:
             if block is not None:
                 self._give(block)
 
+    @property
+    def is_spilled(self) -> bool:
+        """Whether the host is its only replica."""
+        return self.host is not None and self.buffer is None and not self.images
+
     # One use of a view: `open`, `ready`, for a write `begin_write` and `end_write`, and `close`.
 
     def open(self, layout: Layout, write: int) -> None:
@@ -248,7 +253,7 @@ class Replicas:
     def _choose(self, layout: Layout, intent: int, replace: bool) -> Any:
         start, stop, buffer = layout.start, layout.stop, self.buffer
         if intent & OR_HOST and self.host is not None:
-            if buffer is None and not self.images:
+            if self.is_spilled:
                 return self.host
             if all(group == {self.host} for *_, group in self.holders.within(start, stop)):
                 return self.host

@@ -71,11 +71,10 @@ class Spill:
             if replicas is None or replicas.dead:
                 del self._resident[ref]
                 continue
-            blocks = _blocks(replicas)
             if not _can_leave(replicas) or replicas in in_use:
                 self._resident.move_to_end(ref)
                 continue
-            count = len(in_use)
+            blocks, count = _blocks(replicas), len(in_use)
             try:
                 in_use.append(replicas)  # its copy may need scratch, and so come back here
                 self._evict(ref, replicas, blocks, in_use)

@@ -72,7 +72,7 @@ def start(view: View, array: Array, inward: bool, overlap: bool | None = None) -
         recorder.refuse("copy_async with a host array")
     replicas = view.storage.replicas
     runtime.settle_transfers(wait=False)
-    spilled = not inward and replicas and replicas.host and not (replicas.buffer or replicas.images)
+    spilled = not inward and replicas and replicas.is_spilled
     at_once = spilled and not in_flight.conflicts(in_flight.Use(None, array, True))
     if at_once or not array.size or (replicas and replicas.may_hold(array)):
         copying.copy(*((view, array) if inward else (array, view)), flat=True)

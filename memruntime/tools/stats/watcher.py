@@ -89,9 +89,7 @@ class _Watcher(watching.Observer):
         self._unsaved = False
 
     def created(self, kind: str, nbytes: int, context: cl.Context, pool: Any) -> object:
-        return (self._by_context.get(context.int_ptr) or self._account(context)).created(
-            kind, nbytes, pool
-        )
+        return self._account(context).created(kind, nbytes, pool)
 
     def moved(self, context: cl.Context, direction: str, nbytes: int) -> None:
         self._account(context).moved(direction, nbytes)
@@ -122,6 +120,8 @@ class _Watcher(watching.Observer):
 
     def _account(self, context: Any) -> Account:
         """Memory belongs to a context, so one with several devices has an account of its own."""
+        if account := self._by_context.get(context.int_ptr):
+            return account
         devices = context.get_info(_DEVICES)
         key = (devices[0].int_ptr,) if len(devices) == 1 else tuple(d.int_ptr for d in devices)
         if key not in self._accounts:
